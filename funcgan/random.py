@@ -1,0 +1,104 @@
+"""Keyed randomness: the same key gives the same numbers, eager or compiled, on any device.
+
+A key is a scalar int64 tensor. Draws are counter-based (splitmix64), so they trace, compile and `vmap`,
+and torch's global generator is never touched. Use each key once; `split` and `fold_in` make more.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcgan.errors import InputError
+
+__all__ = ["bernoulli", "fold_in", "key", "normal", "permutation", "randint", "split", "uniform"]
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+_GOLDEN = _signed(0x9E3779B97F4A7C15)
+# Distinct salts keep a key's draws, splits and folds apart.
+_SPLIT_SALT = _signed(0xA0761D6478BD642F)
+_FOLD_SALT = _signed(0xE7037ED1A0B428DB)
+
+
+def _top_bits(words: Tensor, count: int) -> Tensor:
+    """A logical shift: torch's `>>` copies the sign bit."""
+    return (words >> (64 - count)) & (2**count - 1)
+
+
+def _mix(counters: Tensor) -> Tensor:
+    # The key is added before this multiply, or the compiler folds it into overflowing index arithmetic.
+    words = counters * _GOLDEN
+    words = (words ^ _top_bits(words, 34)) * _signed(0xBF58476D1CE4E5B9)
+    words = (words ^ _top_bits(words, 37)) * _signed(0x94D049BB133111EB)
+    return words ^ _top_bits(words, 33)
+
+
+def _checked(key: Tensor) -> Tensor:
+    if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.ndim != 0:
+        raise InputError(f"Expected a key, got {key!r}. Make one with funcgan.random.key(seed) or ctx.key().")
+    return key
+
+
+def _words(key: Tensor, shape: Sequence[int]) -> Tensor:
+    return _mix(_checked(key) + torch.arange(math.prod(shape), device=key.device).view(tuple(shape)))
+
+
+def _unit(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Exactly representable values in [0, 1)."""
+    if dtype == torch.float64:
+        return _top_bits(words, 53).to(dtype) * 2.0**-53
+    bits = 1 - round(math.log2(torch.finfo(dtype).eps))
+    return (_top_bits(words, bits).float() * 2.0**-bits).to(dtype)
+
+
+def key(seed: int, device: torch.device | str | None = None) -> Tensor:
+    """The key of an integer seed. Its draws land on `device`."""
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise InputError(f"A seed must be an integer, not {seed!r}.")
+    return _mix(torch.tensor(_signed(int(seed) + 1), device=device))
+
+
+def split(key: Tensor, count: int = 2) -> tuple[Tensor, ...]:
+    """`count` independent keys."""
+    return _words(_checked(key) ^ _SPLIT_SALT, (count,)).unbind()
+
+
+def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
+    """An independent key for each integer `data`."""
+    return _mix((_checked(key) ^ _FOLD_SALT) + data)
+
+
+def uniform(key: Tensor, shape: Sequence[int] = (), dtype: torch.dtype = torch.float32) -> Tensor:
+    """Uniform on [0, 1). Every dtype gives the same numbers, to its precision."""
+    return _unit(_words(key, shape), dtype)
+
+
+def normal(key: Tensor, shape: Sequence[int] = (), dtype: torch.dtype = torch.float32) -> Tensor:
+    """Standard normal, by Box-Muller on two 24-bit fields of one word. Tails end at 5.8 σ."""
+    words = _words(key, shape)
+    working = torch.promote_types(dtype, torch.float32)
+    radius = (-2 * ((_top_bits(words, 24) + 1).to(working) * 2.0**-24).log()).sqrt()
+    angle = (words & (2**24 - 1)).to(working) * (2 * math.pi * 2.0**-24)
+    return (radius * angle.cos()).to(dtype)
+
+
+def randint(key: Tensor, shape: Sequence[int], low: int, high: int) -> Tensor:
+    """int64 values from `low` up to, not including, `high`."""
+    if high <= low:
+        raise InputError(f"randint needs low < high, got {low} and {high}.")
+    return _top_bits(_words(key, shape), 63) % (high - low) + low
+
+
+def bernoulli(key: Tensor, shape: Sequence[int], p: float | Tensor) -> Tensor:
+    """Booleans that are true with probability `p`."""
+    return uniform(key, shape) < p
+
+
+def permutation(key: Tensor, count: int) -> Tensor:
+    """A shuffled `arange(count)`."""
+    return _words(key, (count,)).argsort()
