@@ -1,0 +1,50 @@
+"""Argument checks. They read shapes and dtypes only, so they cost nothing in a traced step."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from funcgan.errors import InputError
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def check_counts(least: int, **counts: int) -> None:
+    for name, value in counts.items():
+        if not _is_count(value, least):
+            raise InputError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
+
+
+def checked_shape(shape: int | Sequence[int], name: str = "shape") -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not sizes or not all(_is_count(size, 1) for size in sizes):
+        raise InputError(f"`{name}` must hold positive integers, such as (1, 28, 28), not {shape!r}.")
+    return tuple(int(size) for size in sizes)
+
+
+def check_batch(net: nn.Module, name: str, batch: Tensor, shape: Sequence[int]) -> None:
+    if tuple(batch.shape[1:]) != tuple(shape):
+        raise InputError(
+            f"This {type(net).__name__} takes {name} of shape (N, {', '.join(map(str, shape))}), but got "
+            f"{tuple(batch.shape)}. Reshape the {name}, or build the net for their shape."
+        )
+
+
+def check_labels(net: nn.Module, labels: Tensor | None, classes: int, batch: Tensor) -> None:
+    name = type(net).__name__
+    if labels is None:
+        if classes:
+            raise InputError(
+                f"This {name} has {classes} classes, but got no labels. Pass them, or use classes=0."
+            )
+    elif not classes:
+        raise InputError(f"This {name} got labels, but has no classes. Build it with classes=<their number>.")
+    elif labels.dtype not in (torch.int64, torch.int32) or labels.shape != batch.shape[:1]:
+        raise InputError(
+            f"Labels must be int64 class indices of shape ({batch.shape[0]},), not {labels.dtype} of shape "
+            f"{tuple(labels.shape)}. Convert with .long(), or with .argmax(1) if they are one-hot."
+        )

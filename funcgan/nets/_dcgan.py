@@ -1,0 +1,83 @@
+"""DCGAN (Radford et al., 2016) for images of any size."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from funcgan.errors import InputError
+from funcgan.nets._checks import check_batch, check_counts, check_labels, checked_shape
+from funcgan.nets._conditioning import LabelledLatents, ProjectionHead
+
+
+def _pyramid(shape: Sequence[int], width: int) -> list[tuple[int, ...]]:
+    """(C, H, W) of the image and of each feature map below it, halved until the shorter side is near 4."""
+    image = checked_shape(shape)
+    if len(image) != 3 or min(image[1:]) < 8:
+        raise InputError(
+            f"A DCGAN needs a shape (channels, height, width) with sides of 8 or more, not {image}. "
+            "Put the channels first, or use MLPGenerator and MLPCritic for tables and tiny images."
+        )
+    stages = max(2, round(math.log2(min(image[1:]))) - 2)
+    return [image, *((width * min(2**i, 8), image[1] >> (i + 1), image[2] >> (i + 1)) for i in range(stages))]
+
+
+class DCGANGenerator(nn.Module):
+    """Latents (N, latent_size) and labels (N,) -> images (N, *shape) in [-1, 1].
+
+    `width` is the number of channels in the last hidden layer.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], latent_size: int = 64, *, width: int = 32, classes: int = 0
+    ) -> None:
+        super().__init__()
+        check_counts(1, latent_size=latent_size, width=width)
+        check_counts(0, classes=classes)
+        maps = _pyramid(shape, width)[::-1]
+        self.shape, self.latent_size, self.classes = maps[-1], latent_size, classes
+        self.inputs = LabelledLatents(latent_size, classes)
+        layers = [nn.Linear(self.inputs.size, math.prod(maps[0]), bias=False), nn.Unflatten(1, maps[0])]
+        for stage, (small, large) in enumerate(pairwise(maps), start=2):
+            odd = (large[1] % 2, large[2] % 2)
+            layers += [
+                nn.BatchNorm2d(small[0]),
+                nn.ReLU(),
+                nn.ConvTranspose2d(small[0], large[0], 4, 2, 1, output_padding=odd, bias=stage == len(maps)),
+            ]
+        self.layers = nn.Sequential(*layers, nn.Tanh())
+
+    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        check_batch(self, "latents", latents, (self.latent_size,))
+        check_labels(self, labels, self.classes, latents)
+        return self.layers(self.inputs(latents, labels))
+
+
+class DCGANCritic(nn.Module):
+    """Images (N, *shape) and labels (N,) -> scores (N, outputs).
+
+    `width` is the number of channels in the first hidden layer. InstanceNorm stands in for the paper's
+    BatchNorm, so that samples stay independent, as a gradient penalty assumes.
+    """
+
+    def __init__(self, shape: Sequence[int], *, width: int = 32, classes: int = 0, outputs: int = 1) -> None:
+        super().__init__()
+        check_counts(1, width=width, outputs=outputs)
+        check_counts(0, classes=classes)
+        maps = _pyramid(shape, width)
+        self.shape, self.classes = maps[0], classes
+        layers = [nn.Conv2d(maps[0][0], maps[1][0], 4, 2, 1), nn.LeakyReLU(0.2)]
+        for large, small in pairwise(maps[1:]):
+            layers += [
+                nn.Conv2d(large[0], small[0], 4, 2, 1, bias=False),
+                nn.InstanceNorm2d(small[0], affine=True),
+                nn.LeakyReLU(0.2),
+            ]
+        self.layers = nn.Sequential(*layers, nn.Flatten())
+        self.head = ProjectionHead(math.prod(maps[-1]), outputs, classes)
+
+    def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        check_batch(self, "images", images, self.shape)
+        check_labels(self, labels, self.classes, images)
+        return self.head(self.layers(images), labels)
