@@ -1,0 +1,47 @@
+"""Data sets that need no file."""
+
+import numpy as np
+
+from funcgan.data._labels import Labels, encode
+from funcgan.data._table import Scaling, Table
+
+_POINTS = 100_000
+_SIGMA = 0.01
+
+
+def digits() -> tuple[np.ndarray, Labels]:
+    """scikit-learn's 1797 handwritten digits: (N, 8, 8) with values 0..16."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    return bunch.images.astype(np.uint8), encode(bunch.target)
+
+
+def ring() -> Table:
+    angles = 2 * np.pi * np.arange(8) / 8
+    return _mixture(np.stack([np.cos(angles), np.sin(angles)], axis=1))
+
+
+def grid() -> Table:
+    ticks = np.linspace(-1, 1, 5)
+    return _mixture(np.array([(x, y) for x in ticks for y in ticks]))
+
+
+def swissroll() -> Table:
+    turn = np.random.RandomState(1).uniform(1.5 * np.pi, 4.5 * np.pi, _POINTS)
+    return _toy(np.stack([turn * np.cos(turn), turn * np.sin(turn)], axis=1) / 15, None)
+
+
+TOYS = {"ring": ring, "grid": grid, "swissroll": swissroll}
+NAMES = ("digits", *TOYS)
+
+
+def _mixture(centres: np.ndarray) -> Table:
+    component = np.arange(_POINTS) % len(centres)
+    return _toy(centres[component], encode(component))
+
+
+def _toy(centres: np.ndarray, labels: Labels | None) -> Table:
+    # RandomState's stream is frozen, and rounding hides libm's last bit: the fingerprint is portable.
+    points = centres + _SIGMA * np.random.RandomState(0).standard_normal(centres.shape)
+    return Table(points.round(6), ("x", "y"), labels, Scaling((-1, -1), (1, 1)))

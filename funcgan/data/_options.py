@@ -1,0 +1,85 @@
+"""The options of `load`, checked once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+
+from funcgan.errors import InputError
+
+MAX_SIDE = 8192
+
+_APPLY_TO = {
+    "image files": {"size", "channels", "skip_unreadable", "value_range"},
+    "image arrays": {"size", "channels", "layout", "value_range"},
+    "text tables": {"label", "decimal", "header", "encoding"},
+    "2-D arrays": {"label"},
+    "the 2-D toys": set(),
+}
+
+
+def option(name: str) -> str:
+    """How messages spell an option."""
+    return f"{name}= (--{name.replace('_', '-')} on the command line)"
+
+
+@dataclass(frozen=True)
+class Options:
+    size: int | Sequence[int] | None = None
+    channels: int | None = None
+    label: str | int | None = None
+    skip_unreadable: bool = False
+    layout: str | None = None
+    value_range: tuple[float, float] | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        choices = {
+            "channels": (1, 3, 4),
+            "layout": ("NCHW", "NHWC", "NHW"),
+            "decimal": (".", ","),
+            "header": (True, False),
+        }
+        for name, allowed in choices.items():
+            value = getattr(self, name)
+            if value is not None and value not in allowed:
+                raise InputError(f"{option(name)} is one of {allowed}, not {value!r}.")
+        if self.size is not None and not _is_size(self.size):
+            raise InputError(
+                f"{option('size')} is a side or (height, width), from 1 to {MAX_SIDE}, not {self.size!r}."
+            )
+        if self.value_range is not None:
+            object.__setattr__(self, "value_range", _range(self.value_range))
+
+    @property
+    def height_width(self) -> tuple[int, int] | None:
+        if self.size is None:
+            return None
+        height, width = self.size if isinstance(self.size, Sequence) else (self.size, self.size)
+        return int(height), int(width)
+
+    def check_for(self, kind: str) -> None:
+        """Refuse an option that would have no effect. Asking to skip unreadable files is always harmless."""
+        for field in fields(self):
+            given = getattr(self, field.name) is not None
+            if given and field.name not in {*_APPLY_TO[kind], "skip_unreadable"}:
+                raise InputError(f"{option(field.name)} does not apply to {kind}. Leave it out.")
+
+
+def _is_size(size: object) -> bool:
+    sides = size if isinstance(size, Sequence) else (size, size)
+    return len(sides) == 2 and all(isinstance(n, Integral) and 1 <= int(n) <= MAX_SIDE for n in sides)
+
+
+def _range(value_range: Sequence[float]) -> tuple[float, float]:
+    try:
+        low, high = map(float, value_range)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(
+            f"{option('value_range')} is (black, white) with black < white, not {value_range!r}."
+        )
+    return low, high
