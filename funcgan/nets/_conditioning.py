@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class LabelledLatents(nn.Module):
-    """(N, latent_size) -> (N, self.size): the latents, joined by their label's embedding if there are classes."""
+    """(N, latent_size) -> (N, self.size): the latents, and their label's embedding if there are classes."""
 
     def __init__(self, latent_size: int, classes: int) -> None:
         super().__init__()
@@ -19,7 +19,7 @@ class LabelledLatents(nn.Module):
 
 
 class ProjectionHead(nn.Module):
-    """(N, features) -> (N, outputs): a linear score plus the features' inner product with the label's embedding."""
+    """(N, features) -> (N, outputs): a linear score plus the inner product with the label's embedding."""
 
     def __init__(self, features: int, outputs: int, classes: int) -> None:
         super().__init__()

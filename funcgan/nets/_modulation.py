@@ -13,7 +13,7 @@ _EPSILON = 1e-8
 def modulated_conv(
     features: Tensor, weight: Tensor, scales: Tensor, *, demodulate: bool = True, up: bool = False
 ) -> Tensor:
-    """Convolve features (N, I, H, W) with a weight (O, I, k, k) that each sample multiplies by its scales (N, I).
+    """Convolve features (N, I, H, W) with a weight (O, I, k, k) times each sample's scales (N, I).
 
     Scaling the activations before and after one shared convolution gives the same result as a weight for each
     sample, and avoids a grouped convolution, whose double backward is slow: see benchmarks/modulation.py.

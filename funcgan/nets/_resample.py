@@ -1,7 +1,7 @@
 """Resampling with the filter [1, 3, 3, 1] on each axis, and zeros beyond the edge.
 
-That filter is three 2×2 box filters in a row, so average pooling computes it. Pooling's derivatives are single
-operations that keep the memory format, while a depthwise convolution's double backward loops over the channels.
+That filter is three 2×2 box filters in a row, so average pooling computes it. Pooling's derivatives are
+single operations that keep the memory format; a depthwise convolution's double backward loops over channels.
 """
 
 import torch.nn.functional as F

@@ -44,7 +44,7 @@ class StyleGenerator(nn.Module):
         self.style_size = _size("style_size", style_size, "mapping", mapping)
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         self.register_buffer("style_mean", like.new_zeros(self.num_layers, self.style_size))
-        # The total weight of the batches seen, 1 - decay**count: dividing by it removes the bias towards zero.
+        # The total weight of the batches seen, 1 - decay**count: dividing by it removes the bias.
         self.register_buffer("style_weight", like.new_zeros(()))
 
     def styles(

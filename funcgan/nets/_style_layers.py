@@ -1,7 +1,7 @@
 """What StyleGAN2's nets share: equalised layers, the activation and the widths.
 
-An equalised layer stores unit-variance weights and scales them at each call, so that Adam moves every layer at
-the same relative rate (Karras et al., 2018).
+An equalised layer stores unit-variance weights and scales them at each call, so that Adam moves every layer
+at the same relative rate (Karras et al., 2018).
 """
 
 import math
