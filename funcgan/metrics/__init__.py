@@ -1,0 +1,20 @@
+"""How close generated samples are to real ones, and how well clusters match labels."""
+
+from funcgan.metrics._clusters import clustering_scores, covered_modes
+from funcgan.metrics._compare import compare
+from funcgan.metrics._dinov2 import dinov2_features
+from funcgan.metrics._features import Features, default_features
+from funcgan.metrics._frechet import frechet_distance
+from funcgan.metrics._pairwise import kernel_distance, precision_recall
+
+__all__ = [
+    "Features",
+    "clustering_scores",
+    "compare",
+    "covered_modes",
+    "default_features",
+    "dinov2_features",
+    "frechet_distance",
+    "kernel_distance",
+    "precision_recall",
+]
