@@ -71,7 +71,7 @@ def _images(array: np.ndarray, labels: Labels | None, options: Options, name: st
     if shape[0] != pixels.shape[1] and pixels.shape[1] not in (1, 3, 4):
         raise InputError(f"{name} has {pixels.shape[1]} channels, which {option('channels')} cannot convert.")
 
-    dtype = np.dtype(np.uint8 if array.dtype == np.uint8 and value_range == (0, 255) else np.uint16)
+    dtype: np.dtype = np.dtype(np.uint8 if array.dtype == np.uint8 and value_range == (0, 255) else np.uint16)
     converted = _convert(pixels, value_range, shape, dtype)
     size = len(pixels) * int(np.prod(shape)) * dtype.itemsize
     if size <= _IN_MEMORY_BYTES:
@@ -80,7 +80,7 @@ def _images(array: np.ndarray, labels: Labels | None, options: Options, name: st
             stored[start : start + len(chunk)] = chunk
             start += len(chunk)
     else:
-        stored, _ = _cache.fetch([content, shape], [], lambda sink: sink.write(converted, size, {}))
+        stored, _ = _cache.fetch([content, shape], [], lambda sink: sink.write(converted, size))
     return Images(stored, (0, np.iinfo(dtype).max), labels, content)
 
 

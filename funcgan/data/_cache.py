@@ -26,15 +26,16 @@ class Sink:
         self._file = file
         self._folder = folder
 
-    def write(self, chunks: Iterable[np.ndarray], size: int, record: dict[str, Any]) -> dict[str, Any]:
-        """Store (n, C, H, W) chunks of about `size` bytes in all. Returns `record` with the array's layout."""
+    def write(self, chunks: Iterable[np.ndarray], size: int) -> dict[str, Any]:
+        """Store (n, C, H, W) chunks of about `size` bytes in all. Returns the record of their layout."""
         free = shutil.disk_usage(self._folder).free
         if size > free:
             raise InputError(
-                f"The decoded images need {size / 1e9:.1f} GB, and {self._folder} has {free / 1e9:.1f} GB free. "
+                f"The decoded images need {size / 1e9:.1f} GB; {self._folder} has {free / 1e9:.1f} GB free. "
                 f"Use a smaller size= (--size on the command line), or move the cache. {_ELSEWHERE}"
             )
         count = 0
+        record: dict[str, Any] = {}
         for chunk in chunks:
             self._file.write(np.ascontiguousarray(chunk).data)
             count += len(chunk)

@@ -60,5 +60,5 @@ def guard(text: str) -> str:
 
 def text_of(cell: str) -> str:
     """A name or label as it was meant: trimmed, composed, and without the apostrophe of `guard`."""
-    cell = unicodedata.normalize("NFC", cell.strip())
+    cell = unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip())
     return cell[1:] if cell.startswith("'") and _FRAGILE.fullmatch(cell[1:]) else cell

@@ -1,5 +1,6 @@
 """Decode a listing of image files once, into the cache."""
 
+import errno
 import hashlib
 import math
 import os
@@ -11,28 +12,30 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from funcgan.data import _cache
 from funcgan.data._decode import Header, decode, read_header
 from funcgan.data._images import Images
 from funcgan.data._labels import Labels
-from funcgan.data._listing import Entry, Listing, opened
+from funcgan.data._listing import SUFFIXES, Entry, Listing, opened
 from funcgan.data._options import MAX_SIDE, Options, option
 from funcgan.errors import FuncganWarning, InputError
 
 MIXED_SIZE = (64, 64)
 
 _NAMED = 20
+_FILE_FAULTS = (None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EINVAL)
 _Unreadable = dict[str, str]  # the reason, by file name
 
 
 def read_images(listing: Listing, options: Options) -> Images:
     options.check_for("image files")
-    first = listing.entries[0].parts
-    part = first if len(listing.entries) == 1 else listing.split
-    source = [str(listing.root.resolve()), part, options.height_width, options.channels, options.value_range]
-    pixels, record = _cache.fetch(source, listing.entries, partial(_build, listing, options))
+    source = [listing.key, options.height_width, options.channels, options.value_range]
+    # A newly installed decoder may read what was unreadable.
+    state = [listing.entries, sorted(SUFFIXES & Image.registered_extensions().keys())]
+    pixels, record = _cache.fetch(source, state, partial(_build, listing, options))
     unreadable = record["unreadable"]
     if unreadable:
         if not options.skip_unreadable:
@@ -57,7 +60,7 @@ def _build(listing: Listing, options: Options, sink: _cache.Sink) -> dict[str, A
             try:
                 headers.add(read_header(read(entry)))
             except Exception as error:  # Pillow's decoders raise many types on a damaged file
-                unreadable[entry.name] = _reason(error)
+                unreadable[entry.name] = _reason(error, entry)
         if not headers:
             raise _refusal(listing, unreadable)
         shape = _shape(headers, options)
@@ -73,12 +76,12 @@ def _build(listing: Listing, options: Options, sink: _cache.Sink) -> dict[str, A
                 try:
                     file_hash, pixels = future.result()
                 except Exception as error:
-                    unreadable[entry.name] = _reason(error)
+                    unreadable[entry.name] = _reason(error, entry)
                 else:
                     content.update(file_hash)
                     yield pixels[None]
 
-        record = sink.write(decoded(), len(entries) * math.prod(shape) * dtype.itemsize, {})
+        record = sink.write(decoded(), len(entries) * math.prod(shape) * dtype.itemsize)
     if len(unreadable) == len(listing.entries):
         raise _refusal(listing, unreadable)
     return record | {"content": content.hexdigest(), "unreadable": unreadable}
@@ -108,7 +111,10 @@ def _progress(items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
     return tqdm(items, title, total, leave=False, unit="image", delay=1, disable=None)
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, entry: Entry) -> str:
+    """Why a file is unreadable. A fault of the machine is raised, so that the cache does not remember it."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) not in _FILE_FAULTS:
+        raise InputError(f"Reading {entry.name} failed: {error!r}. Check the disk and the memory.") from error
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 

@@ -7,11 +7,13 @@ import numpy as np
 from funcgan.data._dataset import Items
 from funcgan.data._labels import Labels
 
+_CONVERTED_ELEMENTS = 1 << 21
+
 
 class Images(Items):
     """Images from `load`. Item i is a float32 (channels, height, width) tensor in [-1, 1].
 
-    Pixels stay in their stored type, in memory or mapped from disk, and are converted a batch at a time.
+    A large set stays in its stored type, in memory or mapped from disk, and is converted a batch at a time.
     """
 
     def __init__(
@@ -25,15 +27,19 @@ class Images(Items):
         self._pixels = pixels
         self._value_range = value_range
         self._content = content
+        # Converting is most of what a small batch costs, so a small set is converted once.
+        self._items = to_unit(pixels, value_range) if pixels.size <= _CONVERTED_ELEMENTS else None
 
     def describe(self) -> dict[str, Any]:
         return self._describe("images", self._content)
 
     @property
     def _on_disk(self) -> bool:
-        return isinstance(self._pixels, np.memmap)
+        return self._items is None and isinstance(self._pixels, np.memmap)
 
     def _gather(self, rows: np.ndarray) -> np.ndarray:
+        if self._items is not None:
+            return self._items.take(rows, axis=0)
         return to_unit(self._pixels[rows], self._value_range)
 
 

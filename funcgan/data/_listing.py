@@ -4,6 +4,7 @@ import contextlib
 import os
 import zipfile
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,10 @@ MAX_FILES = 20_000_000
 MAX_FILE_BYTES = 1 << 30
 
 # HEIC and JPEG XL need a Pillow plug-in. They are listed so that they are reported, not passed over.
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm tga tif tiff webp".split()  # noqa: E501, SIM905
-)
+SUFFIXES = {
+    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
+    *(".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+}
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 
 
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
 
 class Listing(NamedTuple):
     root: Path  # a folder or a zip
-    split: str | None
+    key: str  # tells this set from others under the same root
     entries: list[Entry]
     labels: list[str] | None
     classes: list[str]  # of all splits
@@ -59,14 +60,17 @@ def find_images(path: Path) -> dict[str | None, Listing]:
         split: [entry for entry in entries if entry.parts[depth].lower() == split]
         for split in ("train", "test")
     }
-    if all(groups.values()):
+    has_validation = any(entry.parts[depth].lower() in ("val", "valid", "validation") for entry in entries)
+    if groups["train"] and (groups["test"] or has_validation):
+        groups = {split: group for split, group in groups.items() if group}
         depth = _shared_folders(groups["train"])
     else:
         groups = {None: entries}
     labels = {split: _class_folders(group, depth) for split, group in groups.items()}
     classes = sorted({name for names in labels.values() for name in names or ()})
+    key = path.resolve()
     return {
-        split: Listing(root, split, group, labels[split] if len(classes) > 1 else None, classes)
+        split: Listing(root, f"{key}:{split}", group, labels[split] if len(classes) > 1 else None, classes)
         for split, group in groups.items()
     }
 
@@ -86,7 +90,8 @@ def opened(root: Path) -> Iterator[Callable[[Entry], bytes]]:
 
 def _shared_folders(entries: list[Entry]) -> int:
     """How many leading folders sorted entries share: a zip often wraps everything in one."""
-    return len(os.path.commonprefix([entries[0].parts[:-1], entries[-1].parts[:-1]]))
+    pairs = zip(entries[0].parts[:-1], entries[-1].parts[:-1], strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _class_folders(entries: list[Entry], depth: int) -> list[str] | None:

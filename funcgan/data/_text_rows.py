@@ -89,6 +89,8 @@ class TextRows:
                 return separator
         if decimal == "," and not any('"' in line for line in lines):
             return " "
+        if any("," in line for line in lines) and all(len(line.split()) == 1 for line in lines):
+            return ","
         return max(", ", key=lambda separator: _numeric_share(_sample(lines, separator)))
 
 
@@ -124,7 +126,7 @@ def _numeric_share(rows: list[list[str]]) -> float:
 
 def _read(path: Path) -> bytes:
     too_large = InputError(
-        f"{path} is past the limit of {MAX_BYTES >> 30} GiB for a text table. Save it as .npy, or give a part."
+        f"{path} is past the limit of {MAX_BYTES >> 30} GiB for a text table. Save it as .npy."
     )
     if path.stat().st_size > MAX_BYTES:
         raise too_large
@@ -147,7 +149,8 @@ def _as_utf8(data: bytes, encoding: str | None, path: Path) -> bytes:
             raise InputError(f"{option('encoding')} is {encoding!r}, which Python does not know.") from error
         except UnicodeError:
             continue
-        if not re.search(r"[\x00-\x08\x0e-\x19]", text[:4096]):
+        start = text[:4096]
+        if 20 * len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) <= len(start):  # binary has more controls
             return text.lstrip("\ufeff").removesuffix("\x1a").encode()
     raise InputError(
         f"{path} is not an image, an idx, .npy or .npz file, or text in a known encoding. "

@@ -50,7 +50,7 @@ def read_table(path: Path, options: Options) -> TextTable:
         if label is not None:
             cell = row.cells[label]
             if cell not in spellings:
-                if not cell.strip() or (cell.startswith("#") and is_missing(cell)):
+                if _is_missing_label(cell, label, head):
                     raise _cell_error(path, row, label, names, "the label is missing. Fill it in")
                 spellings[cell] = text_of(cell)
             labels.append(spellings[cell])
@@ -97,6 +97,13 @@ def _is_numeric(index: int, head: Head) -> bool:
     """Numbers with units count, so that they are reported and not left out as text."""
     cells = _column(index, head)
     return any(map(is_number, cells)) or 2 * sum(map(is_quantity, cells)) > len(cells)
+
+
+def _is_missing_label(cell: str, index: int, head: Head) -> bool:
+    """Among words, `NA` or `none` may well be a class. Among numbers it is not."""
+    if not is_missing(cell):
+        return False
+    return not cell.strip() or cell.startswith("#") or any(map(is_number, _column(index, head)))
 
 
 def _is_row_index(table: np.ndarray, numeric: list[int], head: Head) -> bool:
@@ -186,7 +193,7 @@ def _number(row: Row, index: int, decimal: str, names: dict[int, str], path: Pat
             f"Use one mark throughout, or set {option('decimal')}"
         )
     elif is_quantity(cell):
-        problem = f"{cell!r} is not a plain number. Remove the unit, or name a column of classes with {option('label')}"
+        problem = f"{cell!r} is not a plain number. Remove the unit, or for classes set {option('label')}"
     else:
         problem = (
             f"{cell[:40]!r} is not a number. Correct it or remove the row. A column of classes is named "
