@@ -39,7 +39,8 @@ def read_head(rows: TextRows, options: Options) -> Head:
     header = None if options.header is False else _find_header(above, width, numeric)
     if header is None:
         # A damaged first row is data to report, not a title to pass over.
-        data = sample[len(list(takewhile(lambda row: _is_title(row, width, numeric), above))) :]
+        first = sample[min(len(above), len(sample) - 1)].line
+        data = sample[len(list(takewhile(lambda row: _is_title(row, width, numeric, first), above))) :]
         if options.header or (options.header is None and _names_label(data[0], options.label)):
             header, data = data[0], data[1:]
         elif options.header is None:
@@ -96,13 +97,14 @@ def _is_text(row: Row, numeric: set[int]) -> bool:
     return not any(map(is_number, cells)) and not all(is_missing(cell) or is_quantity(cell) for cell in cells)
 
 
-def _is_title(row: Row, width: int, numeric: set[int]) -> bool:
+def _is_title(row: Row, width: int, numeric: set[int], first_data_line: int) -> bool:
+    if _is_text(row, numeric):
+        return True
+    if len(row.cells) == width and row.line + 1 == first_data_line:
+        return False
     words = _words(row)
-    return (
-        _is_text(row, numeric)
-        or (len(words) < width and not is_number(words[0]) and not is_missing(words[0]) and 0 in numeric)
-        or (len(words) == 1 < width and not is_number(words[0]) and not is_missing(words[0]))
-    )
+    starts_with_word = not is_number(words[0]) and not is_missing(words[0])
+    return starts_with_word and len(words) < width and (0 in numeric or len(words) == 1)
 
 
 def _find_header(above: list[Row], width: int, numeric: set[int]) -> Row | None:
@@ -115,9 +117,9 @@ def _find_header(above: list[Row], width: int, numeric: set[int]) -> Row | None:
     if not candidates or width == 1:
         return candidates[-1] if candidates else None
 
-    def merit(row: Row) -> tuple[int, bool]:
+    def merit(row: Row) -> tuple[int, bool, bool]:
         touches_data = above[-1].line - row.line == len(above) - 1 - above.index(row)
-        return min(width, len(set(_words(row)))), touches_data
+        return min(width, len(set(_words(row)))), touches_data, not _words(row)[0].endswith(":")
 
     return max(candidates, key=merit)
 

@@ -101,6 +101,10 @@ def test_headerless(read, title):
     assert (table.values.tolist(), table.columns) == (VALUES, ("column_0", "column_1"))
 
 
+def test_a_note_as_wide_as_the_table_is_not_its_header(read):
+    assert read("Exported: today\nx y\n1 2\n").columns == ("x", "y")
+
+
 def test_text_column_is_left_out_aloud(read):
     with pytest.warns(FuncganWarning, match="left out 'kind'"):
         table = read(CLEAN)
@@ -161,6 +165,7 @@ def test_bad_cell_is_named(read, cell, header, row, column):
         ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", {}, "row 3 has 3 cells"),
         ("a,b\n1,5,2,5\n3,5,4,5\n", {}, "2 names, but row 2 has 4 cells"),
         ("a;b\n1,5;2\n2.5;3\n", {}, "row 3, column 1.*decimal mark"),
+        ("fox,\ndog,2\ncat,3\n", {"label": 0}, "row 1, column 2.*missing"),
         ("a,b\n1,5%\n2,6%\n", {}, "row 2, column 2.*unit"),
         ("a,b\n" + "1,\n" * 300 + "1,2\n", {}, "row 2, column 2.*missing"),
     ],
