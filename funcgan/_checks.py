@@ -1,0 +1,29 @@
+"""Argument checks whose messages read the same everywhere."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from funcgan.errors import InputError
+
+
+def one_of(what: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        raise InputError(f"Unknown {what} {value!r}. Choose from: {', '.join(map(repr, choices)) or 'none'}.")
+
+
+def whole(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+
+
+def within(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> None:
+    """Checks `low <= value < high` on a plain number. Tensors and schedules pass."""
+    if isinstance(value, Real):
+        valid = low <= float(value) < high
+    else:
+        valid = callable(value) or hasattr(value, "dtype")
+    if not valid:
+        limit = "finite" if high == math.inf else f"below {high:g}"
+        raise InputError(f"{name} must be a number, at least {low:g} and {limit}, not {value!r}.")

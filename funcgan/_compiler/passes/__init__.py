@@ -1,0 +1,10 @@
+def simplify(m):
+    pass
+
+
+def specialize(m):
+    pass
+
+
+def variant():
+    return ""

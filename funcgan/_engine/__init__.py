@@ -1,0 +1,1 @@
+"""Players, phases and the pure step."""

@@ -1,0 +1,50 @@
+"""What a generator takes as input."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from funcgan import _checks, random
+from funcgan.errors import InputError
+
+
+@dataclass(frozen=True)
+class Latents:
+    """Normal noise of `shape` and deviation `sigma`, followed on its last axis by a one-hot of `clusters`.
+
+    With `classes`, the generator also takes int64 labels as a second argument.
+    """
+
+    shape: tuple[int, ...]
+    _: KW_ONLY
+    sigma: float = 1.0
+    clusters: int = 0
+    classes: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple | list):
+            raise InputError(f"latent_shape must be a tuple, such as (64,), not {self.shape!r}.")
+        object.__setattr__(self, "shape", tuple(self.shape))
+        for size in self.shape:
+            _checks.whole("Each size in latent_shape", size)
+        _checks.whole("clusters", self.clusters, least=0)
+        _checks.whole("classes", self.classes, least=0)
+        if self.clusters and len(self.shape) != 1:
+            raise InputError(f"Latents with clusters are vectors: latent_shape cannot be {self.shape}.")
+
+    def draw(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """`count` latents, with clusters chosen at random."""
+        noise = random.normal(key, (count, *self.shape), dtype)
+        noise = noise if self.sigma == 1 else noise * self.sigma
+        if not self.clusters:
+            return noise
+        chosen = random.randint(random.fold_in(key, 0), (count, 1), 0, self.clusters)
+        return torch.cat([noise, (chosen == torch.arange(self.clusters, device=key.device)).to(dtype)], 1)
+
+    def inputs(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
+        """The generator's arguments for `count` samples. Labels go through the classes in turn."""
+        latents = self.draw(key, count, dtype)
+        return (
+            (latents, torch.arange(count, device=key.device) % self.classes) if self.classes else (latents,)
+        )

@@ -1,0 +1,1 @@
+"""What it takes to run any `nn.Module` as a pure function."""

@@ -1,0 +1,101 @@
+"""Private copies of a user's module, with parallel and compile wrappers taken off."""
+
+import copy
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcgan.errors import InputError
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any `DataParallel`, DDP and `torch.compile` wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")
+    return module if compiled is None else unwrap(compiled)
+
+
+def submodules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules()`, seeing through wrappers. A shared submodule comes once."""
+    seen: set[int] = set()
+
+    def walk(name: str, current: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        current = unwrap(current)
+        if id(current) not in seen:
+            seen.add(id(current))
+            yield name, current
+            for child_name, child in current.named_children():
+                yield from walk(f"{name}.{child_name}".lstrip("."), child)
+
+    return walk("", module)
+
+
+def slots(module: nn.Module, *, buffers: bool) -> dict[str, Tensor]:
+    """Each attribute that holds a parameter (or buffer). Tied tensors fill several slots."""
+    return {
+        name: tensor
+        for prefix, layer in submodules(module)
+        for name, tensor in (layer.named_buffers if buffers else layer.named_parameters)(
+            prefix, recurse=False, remove_duplicate=False
+        )
+    }
+
+
+def _functions(module: nn.Module) -> Iterator[types.FunctionType]:
+    """Plain functions that the submodules hold: lambdas and hooks."""
+    for layer in module.modules():
+        for value in vars(layer).values():
+            held = value.values() if isinstance(value, dict) else value if type(value) is list else [value]
+            yield from (item for item in held if isinstance(item, types.FunctionType))
+
+
+def _holds_module(cell: types.CellType, inside: set[int]) -> bool:
+    try:
+        content = cell.cell_contents
+    except ValueError:
+        return False
+    return id(getattr(content, "__self__", content)) in inside
+
+
+def private_copy(module: nn.Module, tensors: dict[int, Tensor] | None = None) -> nn.Module:
+    """A deep copy that shares parameters and buffers with `module`, or takes `tensors[id(original)]`."""
+    module = unwrap(module)
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    memo.update(tensors or {})
+    for layer in module.modules():
+        # Hook-style spectral and weight norm leave a computed weight behind, which deepcopy refuses.
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+
+    # deepcopy shares functions, so a lambda over `self` would go on calling the user's own layers.
+    inside = {id(layer) for layer in module.modules()}
+    rebound: list[tuple[types.CellType, Any]] = []
+    for function in _functions(module):
+        cells = list(function.__closure__ or ())
+        if id(function) in memo or not any(_holds_module(cell, inside) for cell in cells):
+            continue
+        for index, cell in enumerate(cells):
+            if _holds_module(cell, inside):
+                cells[index] = types.CellType()
+                rebound.append((cells[index], cell.cell_contents))
+        twin = types.FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
+        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        memo[id(function)] = twin
+
+    try:
+        for layer in reversed(list(module.modules())):
+            if unwrap(layer) is not layer:
+                memo[id(layer)] = copy.deepcopy(unwrap(layer), memo)
+        result = copy.deepcopy(module, memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{type(module).__name__} cannot be copied ({error}). funcgan works on a private copy: keep "
+            "locks, open files and tensors with autograd history out of the module's attributes."
+        ) from error
+    for cell, content in rebound:
+        cell.cell_contents = copy.deepcopy(content, memo)
+    return result

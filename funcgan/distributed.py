@@ -1,0 +1,47 @@
+"""Data parallelism. Once `init` has run, every game averages over the processes."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from funcgan._collectives import rank, world_size
+from funcgan.errors import InputError
+
+__all__ = ["init", "rank", "world_size"]
+
+
+def init(device: str | torch.device = "auto", *, timeout: float = 1800.0) -> torch.device:
+    """This process's device; "auto" is CUDA when present. Under `torchrun` it also joins the other ranks.
+
+    A rank waits at most `timeout` seconds for the others, which must allow for their compiling.
+    """
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device).split(":")[0] not in ("cpu", "cuda"):
+        raise InputError(
+            f"Unknown device {device!r}. Choose from: 'auto', 'cpu', 'cuda', 'cuda:1' and so on."
+        )
+    device = torch.device(device)
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= torch.cuda.device_count():
+            raise InputError(
+                f"There is no cuda:{index}: torch sees {torch.cuda.device_count()} CUDA devices. "
+                "Use the device 'cpu', fewer processes, or a CUDA build of torch."
+            )
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout)
+        )
+        atexit.register(_leave)
+    return device
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

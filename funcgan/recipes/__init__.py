@@ -1,0 +1,32 @@
+"""Ready-made games. Nets come first, then `latent_shape`; all else is by keyword.
+
+Every recipe also takes `Game`'s `precision`, `compile`, `accumulate` and `distributed`. Those with a
+generator take `ema=funcgan.Ema(...)` and `augment=Augment(...)`.
+"""
+
+from funcgan.recipes._adda import adda
+from funcgan.recipes._classifier import classifier
+from funcgan.recipes._cluster_gan import cluster_gan
+from funcgan.recipes._dann import dann
+from funcgan.recipes._domains import split_domains
+from funcgan.recipes._gan import gan
+from funcgan.recipes._options import Augment, Penalty
+from funcgan.recipes._r3gan import r3gan
+from funcgan.recipes._stylegan2 import stylegan2
+from funcgan.recipes._unrolled_gan import unrolled_gan
+from funcgan.recipes._wgan_gp import wgan_gp
+
+__all__ = [
+    "Augment",
+    "Penalty",
+    "adda",
+    "classifier",
+    "cluster_gan",
+    "dann",
+    "gan",
+    "r3gan",
+    "split_domains",
+    "stylegan2",
+    "unrolled_gan",
+    "wgan_gp",
+]

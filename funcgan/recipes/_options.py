@@ -1,0 +1,80 @@
+"""Settings that several recipes take."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypedDict
+
+from torch import Tensor
+
+from funcgan import Context, Ema, _checks, augment
+from funcgan.errors import InputError
+from funcgan.schedules import Hyper
+
+PENALTY_KINDS = ("two_sided", "one_sided", "r1", "r2", "dragan")
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """A term of the critic's loss, logged as `name`, with its weight in the variable `{name}_weight`.
+
+    `kind` is "two_sided" or "one_sided" (WGAN-GP), "r1", "r2", "dragan", or a function
+    `(ctx, critic, real, fake) -> scalar`. With `every` above 1 the penalty is lazy: it gets a phase of its
+    own, its weight is multiplied by `every`, and the critic's optimiser is corrected by `optim.lazy`.
+    """
+
+    kind: str | Callable[[Context, Callable[[Tensor], Tensor], Tensor, Tensor], Tensor]
+    weight: Hyper
+    _: KW_ONLY
+    every: int = 1
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.kind):
+            _checks.one_of("penalty", self.kind, PENALTY_KINDS)
+        _checks.within("A penalty's weight", self.weight)
+        _checks.whole("every", self.every)
+        if not self.name:
+            object.__setattr__(self, "name", self.kind if self.kind in ("r1", "r2", "dragan") else "penalty")
+
+
+@dataclass(frozen=True)
+class Augment:
+    """Augments all that the critic sees. `strength`, the variable `augment_strength`, is a probability.
+
+    With a `target` it adapts (ADA): every `every` steps it rises if the mean sign of the real scores is above
+    `target`, and falls if not, at a pace that would take `ramp_steps` steps from 0 to 1.
+    """
+
+    strength: float = 0.0
+    _: KW_ONLY
+    target: float | None = None
+    kinds: tuple[str, ...] = augment.KINDS
+    every: int = 4
+    ramp_steps: int = 8000
+
+    def __post_init__(self) -> None:
+        _checks.within("strength", self.strength, high=1 + 1e-9)
+        _checks.whole("every", self.every)
+        _checks.whole("ramp_steps", self.ramp_steps)
+        for kind in self.kinds:
+            _checks.one_of("augmentation", kind, augment.KINDS)
+        if self.target is not None:
+            _checks.within("target", self.target, low=-1, high=1)
+        elif not self.strength:
+            raise InputError("Augment() would do nothing. Give it a strength, or target=0.6 to adapt.")
+
+
+class GameOptions(TypedDict, total=False):
+    """Passed on to `Game` by every recipe."""
+
+    precision: str
+    compile: bool | Literal["require"]
+    accumulate: int
+    distributed: bool
+
+
+class GeneratorOptions(GameOptions, total=False):
+    """Taken by every recipe that has a generator."""
+
+    ema: Ema | None
+    augment: Augment | None

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=15, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start.
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Compiled steps are traced and go through the graph passes, but are interpreted: Inductor is slow."""
+    from funcgan._compiler import inductor
+
+    def interpret(graph, inputs, variant, lower):
+        module, used, sources = lower()
+        return (lambda tensors: module(*tensors)), used, sources
+
+    monkeypatch.setattr(inductor, "compile_graph", interpret)
+
+
+@pytest.fixture(params=["eager", "traced"])
+def compile(request):
+    """A game's `compile` argument, for a test that runs both ways."""
+    if request.param == "eager":
+        return False
+    request.getfixturevalue("traced")
+    return "require"
