@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from torch._inductor import codecache, config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from funcgan._compiler import matmul
 from funcgan.errors import CompileError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -61,6 +62,7 @@ def _entry(traced: fx.GraphModule, inputs: Sequence[Tensor], variant: Any) -> Pa
 def _compile(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import compile_fx  # Slow to import, and not needed for a cached graph.
 
+    matmul.register_lowering()
     built = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:

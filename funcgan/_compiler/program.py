@@ -36,7 +36,11 @@ def _trim(module: fx.GraphModule) -> tuple[list[int], list[int]]:
     output = graph.output_node()
     results: Any = output.args[0]
     sources = [places.setdefault(node, len(places)) for node in results]
-    output.args = (list(places)[len(placeholders) :],)
+    with graph.inserting_before(output):
+        # Passes may have changed layouts, and the next call takes contiguous tensors on trust.
+        contiguous = {"memory_format": torch.contiguous_format}
+        computed = list(places)[len(placeholders) :]
+        output.args = ([graph.call_function(torch.ops.aten.clone.default, (node,), contiguous) for node in computed],)
     graph.eliminate_dead_code()
     used = [index for index, node in enumerate(placeholders) if node.users]
     for node in placeholders:
@@ -98,13 +102,14 @@ def build(
     def lower() -> tuple[fx.GraphModule, list[int], list[int]]:
         announce()
         module = trace.functionalize(traced, [*solo, *constants])
-        passes.simplify(module)
+        passes.run(passes.GENERAL, module)
         if mapped:
             module = _vectorize(module, inputs, axes + [None] * len(constants))
-        passes.specialize(module)
+            passes.run(["tidy"], module)
+        passes.run(passes.for_device(inputs[0].device), module)
         return module, *_trim(module)
 
-    kernel, used, sources = inductor.compile_graph(traced, inputs, (axes, passes.variant()), lower)
+    kernel, used, sources = inductor.compile_graph(traced, inputs, (axes, sorted(passes.disabled)), lower)
     select = _getter(used)
     remaining = iter(sources)
     collectors = [

@@ -1,0 +1,110 @@
+"""The nets and batches that the benchmarks time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import funcgan as fg
+
+Nets = tuple[nn.Module, nn.Module]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    nets: Callable[[], Nets]  # The generator and the critic.
+    sample_shape: tuple[int, ...]
+    latent_shape: tuple[int, ...]
+    batch_size: int
+    style: bool = False
+
+
+def mlps(generator: list[int], critic: list[int], slope: float = 0.2) -> Nets:
+    def mlp(sizes: list[int]) -> nn.Module:
+        layers: list[nn.Module] = []
+        for pair in pairwise(sizes):
+            layers += [nn.Linear(*pair), nn.LeakyReLU(slope) if slope else nn.ReLU()]
+        return nn.Sequential(*layers[:-1])
+
+    return mlp(generator), mlp(critic)
+
+
+def _widths(width: int, size: int) -> list[int]:
+    """Doubling at each halving of the side, down to 4 px."""
+    return [min(width << level, 8 * width) for level in range((size // 4).bit_length() - 1)]
+
+
+def dcgan_generator(width: int, size: int = 32) -> nn.Module:
+    widths = _widths(width, size)[::-1]
+    layers: list[nn.Module] = [nn.ConvTranspose2d(64, widths[0], 4)]
+    for inputs, outputs in pairwise([*widths, 1]):
+        layers += [nn.LeakyReLU(0.2), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1)]
+    return nn.Sequential(*layers, nn.Tanh())
+
+
+def dcgan(width: int = 32, size: int = 32, norm: bool = False) -> Nets:
+    widths = _widths(width, size)
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([1, *widths]):
+        layers.append(nn.Conv2d(inputs, outputs, 4, 2, 1))
+        if norm and inputs > 1:
+            layers.append(nn.InstanceNorm2d(outputs, affine=True))
+        layers.append(nn.LeakyReLU(0.2))
+    return dcgan_generator(width, size), nn.Sequential(*layers, nn.Conv2d(widths[-1], 1, 4), nn.Flatten())
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.second = nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.skip = nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = F.leaky_relu(self.second(F.leaky_relu(self.first(x), 0.2)), 0.2)
+        return F.avg_pool2d(inner, 2) + self.skip(F.avg_pool2d(x, 2))
+
+
+def residual() -> Nets:
+    blocks = (Block(*pair) for pair in pairwise([16, 32, 64, 64]))
+    return dcgan_generator(16), nn.Sequential(nn.Conv2d(1, 16, 1), *blocks, nn.Flatten(), nn.Linear(64 * 16, 1))
+
+
+def stylegan2(size: int = 32, width: int = 16, max_width: int = 64) -> Nets:
+    synthesis = fg.nets.StyleSynthesis(size, 1, 64, width=width, max_width=max_width)
+    generator = fg.nets.StyleGenerator(fg.nets.StyleMapping(64, 64, depth=2), synthesis)
+    return generator, fg.nets.StyleCritic(size, 1, width=width, max_width=max_width)
+
+
+_IMAGE, _LATENT = (1, 32, 32), (64, 1, 1)
+STANDARD = {
+    "mlp-small": Workload("MLP 2-64-64-1", lambda: mlps([2, 64, 64, 2], [2, 64, 64, 1]), (2,), (2,), 64),
+    "mlp-784": Workload(
+        "MLP 784-512-256-1", lambda: mlps([100, 128, 256, 512, 1024, 784], [784, 512, 256, 1]), (784,), (100,), 64
+    ),
+    "mlp-wide": Workload(
+        "MLP 2-512-512-512-1", lambda: mlps([2, 512, 512, 512, 2], [2, 512, 512, 512, 1], 0), (2,), (2,), 256
+    ),
+    "dcgan": Workload("DCGAN 32 px", dcgan, _IMAGE, _LATENT, 64),
+    "dcgan-norm": Workload("DCGAN 32 px, InstanceNorm", lambda: dcgan(norm=True), _IMAGE, _LATENT, 64),
+    "residual": Workload("Residual critic 32 px", residual, _IMAGE, _LATENT, 32),
+    "stylegan2": Workload("StyleGAN2 32 px", stylegan2, _IMAGE, (64,), 32, style=True),
+}
+WORKLOADS = STANDARD | {
+    "dcgan-batch-640": Workload("DCGAN 32 px, ten times the batch", dcgan, _IMAGE, _LATENT, 640),
+    "dcgan-128": Workload("DCGAN 128 px", lambda: dcgan(size=128), (1, 128, 128), _LATENT, 64),
+    "dcgan-64": Workload("DCGAN 64 px", lambda: dcgan(64, 64), (1, 64, 64), _LATENT, 64),
+    "stylegan2-128": Workload("StyleGAN2 128 px", lambda: stylegan2(128, 64, 512), (1, 128, 128), (64,), 32, True),
+}
+
+
+def build(workload: Workload, device: torch.device) -> tuple[nn.Module, nn.Module, Tensor]:
+    """The same nets and real batch on every call."""
+    torch.manual_seed(0)
+    generator, critic = workload.nets()
+    real = torch.rand(workload.batch_size, *workload.sample_shape) * 2 - 1
+    return generator.to(device), critic.to(device), real.to(device)

@@ -1,0 +1,13 @@
+"""Computes each repeated expression once: a forward pass that a loss and its penalty both make, say."""
+
+from typing import Any
+
+from torch import fx
+
+from funcgan._compiler.passes.editing import rewrite
+
+
+def run(module: fx.GraphModule) -> None:
+    seen: dict[Any, fx.Node] = {}
+    # repr names nodes, and tells 1 from 1.0 and True.
+    rewrite(module, lambda node: seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
