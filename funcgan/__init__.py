@@ -1,5 +1,8 @@
 """Adversarial training for PyTorch as pure, compiled steps."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from funcgan import (
     augment,
     data,
@@ -26,7 +29,18 @@ from funcgan._model import Model, pick
 
 # isort: split
 # These are built on the names above.
-from funcgan import recipes
+from funcgan import recipes, testing
+from funcgan.training import export, fit, horizon, init_from, load_checkpoint, save_checkpoint
+
+if TYPE_CHECKING:
+    from funcgan import cli as cli
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "cli":  # On first use, so that a library does not import typer.
+            return importlib.import_module("funcgan.cli")
+        raise AttributeError(f"module 'funcgan' has no attribute {name!r}")
+
 
 __all__ = [
     "Context",
@@ -38,20 +52,27 @@ __all__ = [
     "Player",
     "State",
     "Sweep",
-    "pick",
-    "profile",
     "augment",
     "data",
     "distributed",
     "errors",
+    "export",
+    "fit",
+    "horizon",
+    "init_from",
     "jacobians",
+    "load_checkpoint",
     "losses",
     "metrics",
     "nets",
     "optim",
     "penalties",
+    "pick",
+    "profile",
     "random",
     "recipes",
+    "save_checkpoint",
     "schedules",
+    "testing",
     "tree",
 ]

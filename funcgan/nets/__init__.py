@@ -1,5 +1,6 @@
 """Generators and critics, as ordinary `nn.Module`s that are cheap to differentiate twice."""
 
+from funcgan.nets._choice import default_pair
 from funcgan.nets._dcgan import DCGANCritic, DCGANGenerator
 from funcgan.nets._mlp import MLPCritic, MLPGenerator, mlp
 from funcgan.nets._style_critic import StyleCritic
@@ -16,5 +17,6 @@ __all__ = [
     "StyleGenerator",
     "StyleMapping",
     "StyleSynthesis",
+    "default_pair",
     "mlp",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from funcgan.errors import InputError
 from funcgan.nets._checks import check_batch, check_counts, check_labels, checked_shape
 from funcgan.nets._conditioning import LabelledLatents, ProjectionHead
+from funcgan.nets._spec import recorded
 
 
 def _pyramid(shape: Sequence[int], width: int) -> list[tuple[int, ...]]:
@@ -29,6 +30,7 @@ class DCGANGenerator(nn.Module):
     `width` is the number of channels in the last hidden layer.
     """
 
+    @recorded
     def __init__(
         self, shape: Sequence[int], latent_size: int = 64, *, width: int = 32, classes: int = 0
     ) -> None:

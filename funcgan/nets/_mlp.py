@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from funcgan.errors import InputError
 from funcgan.nets._checks import check_batch, check_counts, check_labels, checked_shape
 from funcgan.nets._conditioning import LabelledLatents, ProjectionHead
+from funcgan.nets._spec import recorded
 
 Layer = nn.Module | Callable[[], nn.Module]
 
@@ -60,6 +61,7 @@ def mlp(
 class MLPGenerator(nn.Module):
     """Latents (N, latent_size) and labels (N,) -> samples (N, *shape), through `depth` hidden layers."""
 
+    @recorded
     def __init__(
         self,
         shape: int | Sequence[int],

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from funcgan.errors import InputError
 from funcgan.nets._checks import check_counts
+from funcgan.nets._spec import recorded
 
 _DECAY = 0.995
 
@@ -27,6 +28,7 @@ class StyleGenerator(nn.Module):
     style_mean: Tensor
     style_weight: Tensor
 
+    @recorded
     def __init__(
         self,
         mapping: nn.Module,

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from funcgan.nets._checks import check_batch, check_counts, check_labels
 from funcgan.nets._precision import widened
+from funcgan.nets._spec import recorded
 from funcgan.nets._style_layers import EqualisedLinear, activate
 
 
@@ -17,6 +18,7 @@ def _normalised(vectors: Tensor) -> Tensor:
 class StyleMapping(nn.Module):
     """Latents (N, latent_size) and labels (N,) -> styles (N, style_size). It learns at 0.01 of the rate."""
 
+    @recorded
     def __init__(
         self, latent_size: int = 512, style_size: int = 512, *, depth: int = 8, classes: int = 0
     ) -> None:

@@ -10,6 +10,7 @@ from funcgan.nets._checks import check_batch, check_counts
 from funcgan.nets._modulation import modulated_conv
 from funcgan.nets._precision import without_autocast
 from funcgan.nets._resample import upsample
+from funcgan.nets._spec import recorded
 from funcgan.nets._style_layers import EqualisedLinear, activate, level_widths
 
 
@@ -59,6 +60,7 @@ class StyleSynthesis(nn.Module):
     The default is the paper's configuration F. `noise=False` leaves out the per-pixel noise.
     """
 
+    @recorded
     def __init__(
         self,
         resolution: int,

@@ -1,0 +1,5 @@
+"""`python -m funcgan.cli`, which is also how `torchrun -m` starts the command."""
+
+from funcgan.cli import main
+
+main()

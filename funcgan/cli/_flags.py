@@ -1,0 +1,69 @@
+"""The one definition of the flags that every training script takes."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from funcgan.errors import InputError
+
+
+def _flag(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Run", **options)
+
+
+def _data_flag(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Data", **options)
+
+
+@dataclass(kw_only=True)
+class Flags:
+    data: Annotated[
+        str, _data_flag("Images (folder, zip, idx, npz, npy), a table, or digits, ring, grid, swissroll.")
+    ] = "digits"
+    steps: Annotated[int, _flag("Steps in all. A larger number extends a run.", min=1)] = 10_000
+    batch_size: Annotated[int, _flag("Samples in a batch, over all processes.", min=1)] = 64
+    seed: Annotated[
+        int,
+        _flag("Sets the weights, the noise and the order of the data.", min=0, max=2**63 - 1, metavar="INT"),
+    ] = 0
+    out: Annotated[Path, _flag("The run folder. A run that is there is resumed.")] = Path("runs")
+    device: Annotated[Any, _flag("auto, cpu, cuda, cuda:1 and so on.", parser=str, metavar="NAME")] = "auto"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _flag("Of the forward and backward passes.")] = (
+        "fp32"
+    )
+    compile: Annotated[bool, _flag("Compile the step.")] = True
+    accumulate: Annotated[int, _flag("Micro-batches in a batch, to save memory.", min=1)] = 1
+    init_from: Annotated[Path | None, _flag("Start from the weights alone of another run.")] = None
+    log_every: Annotated[int, _flag("Steps between log rows.", min=1)] = 100
+    save_every: Annotated[int, _flag("Steps between checkpoints.", min=1)] = 1000
+    tensorboard: Annotated[bool, _flag("Log for TensorBoard too.", "--tensorboard")] = False
+    size: Annotated[str | None, _data_flag("Resize images to a side, or to HEIGHTxWIDTH.")] = None
+    channels: Annotated[int | None, _data_flag("1, 3 or 4.")] = None
+    label: Annotated[str | None, _data_flag("A table's label column, by name or index from 0.")] = None
+    split: Annotated[str | None, _data_flag("train or test, where the data has both.")] = None
+    skip_unreadable: Annotated[bool, _data_flag("Leave out unreadable images.", "--skip-unreadable")] = False
+    layout: Annotated[str | None, _data_flag("An array's axes: NCHW, NHWC or NHW.")] = None
+    value_range: Annotated[tuple[float, float] | None, _data_flag("The values of black and white.")] = None
+    decimal: Annotated[str | None, _data_flag("A table's decimal mark.")] = None
+    header: Annotated[bool | None, _data_flag("Whether a table's first row names its columns.")] = None
+    encoding: Annotated[str | None, _data_flag("A table's encoding, such as cp1251.")] = None
+
+
+def load_options(flags: Flags) -> dict[str, Any]:
+    """The keywords for `funcgan.data.load`."""
+    names = ("channels", "split", "skip_unreadable", "layout", "value_range", "decimal", "header", "encoding")
+    options = {name: getattr(flags, name) for name in names}
+    label = flags.label
+    options["label"] = int(label) if label is not None and re.fullmatch(r"-?\d+", str(label)) else label
+    options["size"] = None if flags.size is None else _size(str(flags.size))
+    return options
+
+
+def _size(text: str) -> int | tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:[x,](\d+))?", text.lower())
+    if match is None:
+        raise InputError(f"--size takes a side or HEIGHTxWIDTH, such as 64 or 48x64, not {text!r}.")
+    return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))

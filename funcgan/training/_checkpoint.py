@@ -1,0 +1,177 @@
+"""The checkpoint file. docs/training.md defines the format, and every release must read version 1."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from funcgan import _checks, tree
+from funcgan._engine.game import Game
+from funcgan._engine.state import State
+from funcgan.errors import DivergedError, InputError
+from funcgan.training import _files
+from funcgan.training._files import PathLike
+
+NAME = "checkpoint.safetensors"
+VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    step: int
+    run: dict[str, Any] | None  # What `fit` records; None from `save_checkpoint`.
+    tensors: dict[str, Tensor]
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
+
+    def restore(self, like: Any, prefix: str = "") -> Any:
+        """The tree `like`, on its own devices, with the values stored under `prefix`."""
+        stored, wanted = self.under(prefix), tree.named_leaves(like)
+        if found := _mismatches(stored, wanted):
+            listed = "; ".join(prefix + line for line in found[:3])
+            more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
+            raise InputError(
+                f"{self.path} was made with other nets, optimisers or precision: {listed}{more}. "
+                "Build the game as it was, or choose another folder."
+            )
+        names = iter(wanted)
+        return tree.map(lambda leaf: torch.empty_like(leaf).copy_(stored[next(names)]), like)
+
+
+def save_checkpoint(state: State, path: PathLike) -> None:
+    """Writes `state` atomically to the file `path`, or into the folder `path` if there is one."""
+    write(locate(path), checked(state), None)
+
+
+def load_checkpoint(path: PathLike, like: State) -> State:
+    """The state in a checkpoint file or run folder. `like`, a `game.init()`, gives structure and device."""
+    checkpoint = read(path)
+    return checkpoint.restore(checked(like)).replace(step=checkpoint.step)
+
+
+def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str] | None = None) -> State:
+    """A state at step 0 that takes only the weights, of all nets or of `nets`, from a checkpoint."""
+    checkpoint, fresh = read(path), game.init(seed)
+    weights = {}
+    for net in [nets] if isinstance(nets, str) else fresh.params if nets is None else nets:
+        _checks.one_of("net", net, fresh.params)
+        donor = fresh.replace(
+            params={net: checkpoint.restore(fresh.params[net], f"params/{net}/")},
+            buffers={net: checkpoint.restore(fresh.buffers[net], f"buffers/{net}/")},
+        )
+        weights[net] = game.module(donor, net)
+    return game.init(seed, weights=weights)
+
+
+def horizon(out: PathLike, steps: int) -> int:
+    """The `steps` with which the run in `out` began, or `steps` if there is none yet. For schedules."""
+    return (recorded_run(Path(out) / NAME) or {}).get("horizon", steps)
+
+
+def checked(state: State) -> State:
+    if not isinstance(state, State):
+        raise InputError(f"Expected a State, got {type(state).__name__}. Make one with game.init().")
+    return state
+
+
+def locate(path: PathLike) -> Path:
+    path = Path(path).expanduser()
+    return path / NAME if path.is_dir() else path
+
+
+def write(path: Path, state: State, run: dict[str, Any] | None) -> None:
+    tensors = host_copies(tree.named_leaves(state))
+    header = {"version": VERSION, "step": state.step, "run": run}
+    header["sha256"] = _checksum(header, tensors)
+    # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
+    _files.write(path, safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))
+
+
+def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share storage or are strided."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def refuse_non_finite(state: State) -> None:
+    """Infinite buffers and variables pass: masks and running minima hold them on purpose."""
+    tensors = {name: leaf for name, leaf in tree.named_leaves(state).items() if leaf.is_floating_point()}
+    flags = [
+        leaf.isnan().any() if "buffers/" in name or name.startswith("variables/") else ~leaf.isfinite().all()
+        for name, leaf in tensors.items()
+    ]
+    for name, bad in zip(tensors, torch.stack(flags).tolist(), strict=True):
+        if bad:
+            raise DivergedError(
+                f"Training diverged: {name} is not finite at step {state.step}. Lower the learning rate, "
+                "or clip the gradients."
+            )
+
+
+def read(path: PathLike) -> Checkpoint:
+    path = locate(path)
+    with _opened(path) as (header, file):
+        names = file.keys()
+        tensors = {name: file.get_tensor(name).clone() for name in names}
+    if header.pop("sha256", None) != _checksum(header, tensors):
+        raise _damaged(path, "its checksum does not match")
+    return Checkpoint(path, header["step"], header["run"], tensors)
+
+
+def recorded_run(path: Path) -> dict[str, Any] | None:
+    return read(path).run if path.is_file() else None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint at {path}. Give a run folder, or its {NAME}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("funcgan")
+            if text is None:
+                raise InputError(f"{path} is damaged, or is not a funcgan checkpoint. Give a run's {NAME}.")
+            header = json.loads(text)
+            if header["version"] > VERSION:
+                raise InputError(
+                    f"{path} has format version {header['version']}, which is newer than this funcgan's "
+                    f"{VERSION}. Upgrade funcgan."
+                )
+            yield header, file
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). Restore it from a copy, or start in another folder.")
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(tensors):
+        sha.update(f"{name} {_kind(tensors[name])}".encode())
+        sha.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return sha.hexdigest()
+
+
+def _kind(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def _mismatches(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
+    kinds = {name: (_kind(stored.get(name)), _kind(wanted.get(name))) for name in {**wanted, **stored}}
+    return [f"{name} is {old} there and {new} here" for name, (old, new) in kinds.items() if old != new]

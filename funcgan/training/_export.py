@@ -1,0 +1,62 @@
+"""The generator as files that need only torch."""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from funcgan import random
+from funcgan._engine.game import Game
+from funcgan._engine.state import State
+from funcgan._latents import Latents
+from funcgan._model import pick
+from funcgan.errors import InputError
+from funcgan.training import _checkpoint, _files
+from funcgan.training._files import PathLike
+
+
+def export(game: Game, state: State, folder: PathLike) -> None:
+    """Writes the generator, or its moving average if one is kept, in eval mode and on the CPU.
+
+    `generator.safetensors` is its state dict, `generator.pt2` a `torch.export` program for any batch size,
+    and `generator.json` says what it takes.
+    """
+    if game.latents is None or "generator" not in _checkpoint.checked(state).params:
+        raise InputError(
+            'To export, a game needs a net named "generator" and latents=funcgan.Latents(shape).'
+        )
+    ema = "generator" in state.ema
+    module, selector = game.module(state, "generator", ema=ema), game._rules.models["generator"]._selector
+    write(module, game.latents, Path(folder).expanduser(), {"step": state.step, "ema": ema}, selector)
+
+
+def write(
+    module: nn.Module, latents: Latents, folder: Path, facts: Mapping[str, Any], selector: Any = None
+) -> None:
+    module = module.cpu().eval().requires_grad_(False)
+    weights = _checkpoint.host_copies(module.state_dict())
+    _files.write(folder / "generator.safetensors", safetensors.torch.save(weights))
+    _files.write_json(folder / "generator.json", {"latents": dataclasses.asdict(latents), **facts})
+    dtype = next(param.dtype for param in module.parameters() if param.is_floating_point())
+    inputs = latents.inputs(random.key(0), 3, dtype)
+    shapes, batch = torch.export.ShapesCollection(), torch.export.Dim("batch")
+    for tensor in inputs:
+        shapes[tensor] = {0: batch}
+    try:
+        picked = module if selector is None else pick(module, selector)
+        program = torch.export.export(picked, inputs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        (folder / "generator.pt2").unlink(missing_ok=True)  # An older one would not match the weights.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"The state dict is in {folder}, but torch.export cannot trace the generator for any batch size: "
+            f"{cause} In forward, use x.shape[0] for len(x), and do not branch on a tensor's values."
+        ) from error
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
+    _files.write(folder / "generator.pt2", buffer.getvalue())

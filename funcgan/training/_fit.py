@@ -1,0 +1,231 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from funcgan import _checks, _collectives
+from funcgan._engine.game import Game
+from funcgan._engine.state import State
+from funcgan.errors import DivergedError, FuncganWarning, InputError
+from funcgan.training import _checkpoint, _files, _ranks, _record, _stream
+from funcgan.training._files import PathLike
+from funcgan.training._folder import SUMMARY, Folder
+from funcgan.training._logs import Log, Row
+from funcgan.training._signals import Signals
+from funcgan.training._window import Window
+
+Callback = Callable[[State, Row], Mapping[str, Any] | None]
+
+_MAX_PENDING = 1000  # Infos held at once, however rare logs and saves are.
+_VOTE_EVERY = 10  # Steps between the ranks' votes on stopping; each vote waits for the device.
+
+
+def fit(
+    game: Game,
+    state: State,
+    data: Any,
+    *,
+    steps: int,
+    out: PathLike | None = None,
+    log_every: int = 100,
+    save_every: int = 1000,
+    settings: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+    tensorboard: bool = False,
+    progress: bool = True,
+) -> State:
+    """Trains until `state.step` is `steps`. If the folder `out` has a later checkpoint, resumes from that.
+
+    Args:
+        data: A `Batches`, tuples and dicts of them, or any iterable of batches, which is repeated.
+        settings: JSON-able values that must be the same for the run to resume.
+        notes: JSON-able values that are recorded with the run, and may change.
+        callbacks: Called as `callback(state, row)` at each log, on rank 0. A dict returned joins the row.
+        progress: Show a bar and notices on stderr.
+    """
+    _check_arguments(game, state, steps, log_every, save_every, callbacks)
+    if tensorboard and out is None:
+        raise InputError("tensorboard=True needs a folder to write in. Pass out=.")
+    ranks = game._rules.world_size
+    rank = _collectives.rank() if ranks > 1 else 0
+    path = None if out is None else Path(out).expanduser()
+    say = _say if progress and rank == 0 else lambda message: None
+    record = _record.describe(game, state, _stream.describe(data), steps, settings, notes)
+    totals, saved = {}, None
+
+    with _ranks.reporting_loss(ranks), contextlib.ExitStack() as stack:
+        if path is not None and (found := _ranks.on_first(lambda: _claim(path, stack), ranks)):
+            record, saved = _record.continued(found, record), found.step
+            restored = found.restore(state).replace(step=found.step)
+            state = restored if found.step > state.step else state
+            totals = found.run["window"] if found.run and found.step == state.step else {}
+            if state.step < steps:
+                say(f"resuming {path} from step {state.step}")
+                if record["data"] is None and rank == 0 and state is restored:
+                    warnings.warn(
+                        "The position in your own iterable cannot be restored: it starts from its beginning, "
+                        "so this resume is not exact. funcgan.data.Batches resumes exactly.",
+                        FuncganWarning,
+                        stacklevel=2,
+                    )
+        if state.step >= steps:
+            say(f"the run is already at step {state.step}; ask for more steps to extend it")
+            # A run that was killed just after its last save still lacks its pictures and summary.
+            if path is None or _ranks.on_first((path / SUMMARY).exists, ranks):
+                return state
+
+        stream = stack.enter_context(
+            contextlib.closing(_stream.stream(data, state.step, state.key.device, rank, ranks))
+        )
+        first = next(stream)
+        if state.step < steps:
+            game.prepare(state, first)
+        folder = None
+        if path is not None and rank == 0:
+            # A run's last row may cover part of a window. An extension takes it back and completes it.
+            reopened = bool(totals) and state.step < steps
+            log = stack.enter_context(contextlib.closing(Log(path, state.step - reopened, tensorboard)))
+            folder = Folder(path, game, record, log, _stream.reference(data, first))
+            folder.clear_after(state.step)
+        bar = stack.enter_context(
+            tqdm(
+                total=max(steps, state.step),
+                initial=state.step,
+                disable=not progress or rank > 0,
+                unit="step",
+                dynamic_ncols=True,
+                mininterval=0.2 if sys.stderr.isatty() else 10.0,
+            )
+        )
+        window = Window(totals, game._precision == "fp16")
+        callbacks = callbacks if rank == 0 else ()
+        loop = _Loop(game, state, steps, log_every, save_every, window, folder, callbacks, bar, saved)
+        with Signals() as signals:
+            stop = loop.run(itertools.chain([first], stream), signals, ranks)
+            bar.close()
+            _ranks.on_first(loop.finish, ranks)
+        if stop := stop or signals.received:
+            kept = "" if path is None else f" and saved in {path}; run the same command to resume"
+            say(f"stopped at step {loop.state.step}{kept}")
+            signals.leave(stop)
+        return loop.state
+
+
+@dataclass
+class _Loop:
+    game: Game
+    state: State
+    steps: int
+    log_every: int
+    save_every: int
+    window: Window
+    folder: Folder | None
+    callbacks: Sequence[Callback]
+    bar: Any
+    saved: int | None  # The step of the checkpoint on disk.
+
+    def __post_init__(self) -> None:
+        rows = self.folder.log.rows if self.folder else []
+        self._origin = time.monotonic() - (rows[-1].get("seconds", 0.0) if rows else 0.0)
+        self._start = self.state.step
+
+    def run(self, batches: Iterator[Any], signals: Signals, ranks: int) -> int:
+        """The signal that stopped the run, or 0."""
+        try:
+            stop = 0
+            while self.state.step < self.steps and not stop:
+                stop = self._advance(batches, signals, ranks)
+                self._attend(last=bool(stop) or self.state.step == self.steps)
+            return stop
+        except DivergedError as error:
+            if self.folder is None or self.saved is None:
+                raise
+            raise DivergedError(f"{error} The checkpoint of step {self.saved} is kept.") from None
+
+    def finish(self) -> None:
+        if self.folder is not None:
+            (self.folder.finish if self.state.step >= self.steps else self.folder.draw)(self.state)
+
+    def _advance(self, batches: Iterator[Any], signals: Signals, ranks: int) -> int:
+        """Steps to the next log or save. It reads only `state.step`: any other field would unpack it."""
+        state, step, keep, tick = self.state, self.game.step, self.window.pending.append, self.bar.update
+        gaps = [every - state.step % every for every in (self.log_every, self.save_every)]
+        try:
+            for _ in range(min(*gaps, self.steps - state.step, _MAX_PENDING)):
+                state, info = step(state, next(batches))
+                keep(info)
+                tick()
+                if ranks == 1:
+                    if signals.received:
+                        break
+                elif state.step % _VOTE_EVERY == 0:  # noqa: SIM102
+                    if stop := _ranks.highest(signals.received, state.key.device):
+                        return stop
+        except Exception:
+            # States are immutable, so the last one is whole even if a batch or a step has failed.
+            if ranks == 1 and state.step > self._start:
+                self.state = state
+                self._attend(last=True)
+            if ranks > 1 or not signals.received:  # Ctrl-C also kills a DataLoader's workers.
+                raise
+        finally:
+            self.state = state
+        return signals.received if ranks == 1 else 0
+
+    def _attend(self, *, last: bool) -> None:
+        state, moved = self.state, bool(self.window.pending)
+        self.window.absorb(state)
+        closes = state.step % self.log_every == 0
+        if moved and (closes or state.step == self.steps):
+            self._log()
+            if closes:
+                self.window.totals = {}
+        if (last or state.step % self.save_every == 0) and state.step != self.saved:
+            if last or self.folder is not None:
+                _checkpoint.refuse_non_finite(state)
+            if self.folder is not None:
+                self.folder.save(state, self.window.totals)
+                self.saved = state.step
+
+    def _log(self) -> None:
+        means = self.window.means()
+        row = {"step": self.state.step, "seconds": round(time.monotonic() - self._origin, 3), **means}
+        for callback in self.callbacks:
+            if isinstance(figures := callback(self.state, dict(row)), Mapping):
+                row |= _files.plain(figures) | {"step": self.state.step}
+        if self.folder is not None:
+            self.folder.add(self.state, row, self.log_every)
+        losses = (f"{name}={value:.3g}" for name, value in means.items() if name.endswith("loss"))
+        self.bar.set_postfix_str(" ".join(losses).replace("/loss", ""), refresh=False)
+
+
+def _claim(path: Path, stack: contextlib.ExitStack) -> _checkpoint.Checkpoint | None:
+    stack.enter_context(_files.locked(path))
+    return _checkpoint.read(path) if (path / _checkpoint.NAME).exists() else None
+
+
+def _say(message: str) -> None:
+    print(f"funcgan: {message}", file=sys.stderr, flush=True)
+
+
+def _check_arguments(
+    game: Game, state: State, steps: int, log_every: int, save_every: int, callbacks: Sequence[Callback]
+) -> None:
+    if not isinstance(game, Game):
+        raise InputError(f"fit takes a Game first, not a {type(game).__name__}. Make one with a recipe.")
+    if _checkpoint.checked(state).key.ndim:
+        raise InputError("This state is a sweep's. Use sweep.step, or take one with sweep.member.")
+    for name, value in (("steps", steps), ("log_every", log_every), ("save_every", save_every)):
+        _checks.whole(name, value)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions, each taking (state, row).")
