@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgan import tree
-from funcgan._modules import layers
+from funcgan._modules import derivatives, switches
 from funcgan._modules.blame import culprit
 from funcgan._modules.half import Fp32Statistics, widen
 from funcgan.errors import InputError
@@ -25,6 +25,10 @@ from funcgan.errors import InputError
 # second backward pass is divided by the same scale.
 LOW_PEAK, HIGH_PEAK = 2.0**-11, 2.0**8
 MAX_SCALE = 2.0**15
+_DETACHED = (
+    "The scores do not depend on the inputs, so there is no gradient to penalise. "
+    "Remove any detach() or no_grad() between them."
+)
 
 
 @dataclass
@@ -47,7 +51,7 @@ _scope: ContextVar[Scope | None] = ContextVar("funcgan_scope", default=None)
 def opened(scope: Scope) -> Iterator[None]:
     token = _scope.set(scope)
     try:
-        with layers.twice_differentiable():
+        with switches.plain_attention():
             yield
     finally:
         _scope.reset(token)
@@ -79,7 +83,7 @@ def _summed(function: Callable[..., Any], inputs: Any, args: tuple[Any, ...], sc
     keep_graph = torch.is_grad_enabled()
 
     def forward(inputs: Any) -> Tensor:
-        return _tensor(function(tree.map(torch.clone, inputs), *args))  # A first layer may work in place.
+        return _scores(function(tree.map(torch.clone, inputs), *args))  # A first layer may work in place.
 
     with torch.enable_grad():
         if _in_transform():
@@ -87,18 +91,15 @@ def _summed(function: Callable[..., Any], inputs: Any, args: tuple[Any, ...], sc
         else:
             inputs = tree.map(watched, inputs)
             outputs = forward(inputs)
+            if keep_graph:
+                derivatives.refuse_once_differentiable(outputs, tree.leaves(inputs))
 
             def pullback(cotangent: Tensor) -> tuple[Any]:
-                found: Any = [None] * len(tree.leaves(inputs))
-                if outputs.requires_grad:
-                    found = torch.autograd.grad(
-                        outputs, tree.leaves(inputs), cotangent, True, keep_graph, allow_unused=True
-                    )
+                found: Any = torch.autograd.grad(
+                    outputs, tree.leaves(inputs), cotangent, True, keep_graph, allow_unused=True
+                )
                 if all(gradient is None for gradient in found):
-                    raise InputError(
-                        "The scores do not depend on the inputs, so there is no gradient to penalise. "
-                        "Remove any detach() or no_grad() between them."
-                    )
+                    raise InputError(_DETACHED)
                 pairs = iter(found)
                 return (tree.map(lambda x: torch.zeros_like(x) if (g := next(pairs)) is None else g, inputs),)
 
@@ -123,12 +124,14 @@ def _measured_scale(pull: Callable[[Any], Any]) -> Tensor:
     return torch.where(trial.isfinite(), rescale(trial), 2.0**-10)
 
 
-def _tensor(outputs: Any) -> Tensor:
+def _scores(outputs: Any) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise InputError(
             f"Expected a tensor of scores, but got a {type(outputs).__name__}. "
             "Say which output it is with funcgan.pick(module, index_or_key)."
         )
+    if not outputs.requires_grad:
+        raise InputError(_DETACHED)
     return outputs
 
 
@@ -155,7 +158,7 @@ def _each(
             else:
                 held[-1] = tree.map(torch.clone, held[-1])
                 outputs = torch.func.functional_call(_undistributed(live), _unprefixed(live, held[-1]), batch)
-        total = widen(_tensor(outputs)).sum()
+        total = widen(_scores(outputs)).sum()
         return (total if scale is None else total * scale), (outputs.squeeze(0), [dict(h) for h in held])
 
     def run(scale: Any) -> Any:
@@ -171,6 +174,8 @@ def _each(
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError) as error:
+            if isinstance(error, InputError) and culprit(error) is None:
+                raise  # About the scores, not about this form.
             where = None if held and live is None else culprit(error)
             raise InputError(
                 f"per_sample=True cannot be used with {where or 'this critic'}: {str(error).rstrip('.')}. "
@@ -219,7 +224,7 @@ def differentiate(
     chosen: Any = scope.scale if scope is not None and managed else scale
     with ExitStack() as stack:
         if scope is None:
-            stack.enter_context(layers.twice_differentiable())
+            stack.enter_context(switches.plain_attention())
         if torch.is_autocast_enabled(device):
             stack.enter_context(Fp32Statistics())
             if chosen is None and torch.get_autocast_dtype(device) == torch.float16:

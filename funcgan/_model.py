@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Number
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from funcgan import tree
 from funcgan._modules import layers
-from funcgan._modules.blame import culprit
+from funcgan._modules.blame import Caller, culprit
 from funcgan._modules.checkpointing import no_recomputation
 from funcgan._modules.copying import private_copy, slots, submodules, unwrap
 from funcgan._modules.draws import KeyedDraws
@@ -47,17 +46,6 @@ class _Picked(nn.Module):
 def pick(module: nn.Module, output: Selector) -> nn.Module:
     """`module`, returning one of its outputs: by index, by key or attribute, or through a function."""
     return _Picked(module, output)
-
-
-class _Caller(nn.Module):
-    """Lets `functional_call`, which knows only `forward`, reach any method."""
-
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def forward(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (attrgetter(method)(self.net) if method else self.net)(*args, **kwargs)
 
 
 def _canonical_names(named: Tensors) -> dict[str, str]:
@@ -98,6 +86,13 @@ class Model:
         self._param_slots = _canonical_names(named)
         self._buffer_slots = _canonical_names(slots(self._template, buffers=True))
         self._trainable = [n for n in dict.fromkeys(self._param_slots.values()) if named[n].requires_grad]
+        # Rows are renormalised as they are looked up, so these weights depend on the batch.
+        self._renormed = [
+            self._param_slots[slot]
+            for prefix, layer in submodules(self._template)
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+            if (slot := f"{prefix}.weight".lstrip(".")) in self._param_slots
+        ]
         self._local = threading.local()
 
     def init(self, weights: nn.Module | Mapping[str, Tensor] | None = None) -> tuple[Tensors, Tensors]:
@@ -184,7 +179,7 @@ class Model:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             given = ", ".join(f"{leaf.dtype} {tuple(leaf.shape)}" for leaf in tree.leaves(inputs))
-            where = culprit(error, caller.net) or "its call"
+            where = culprit(error) or "its call"
             raise InputError(
                 f"{self._label}, given {given or 'no tensor'}, failed in {where}: {error}"
             ) from error
@@ -192,7 +187,7 @@ class Model:
             outputs = _select(outputs, self._selector)
         return outputs, {name: tensors[f"net.{name}"].detach() for name in buffers}
 
-    def _caller(self, training: bool) -> _Caller:
+    def _caller(self, training: bool) -> Caller:
         # functional_call swaps tensors in place, so threads cannot share a module.
         callers = vars(self._local).setdefault("callers", {})
         if training not in callers:
@@ -200,7 +195,7 @@ class Model:
             if not (training and private.training):
                 private.train(training)
             layers.substitute(private)
-            callers[training] = _Caller(private)
+            callers[training] = Caller(private)
         return callers[training]
 
     @contextmanager

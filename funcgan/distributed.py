@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 from datetime import timedelta
 
 import torch
@@ -20,7 +21,7 @@ def init(device: str | torch.device = "auto", *, timeout: float = 1800.0) -> tor
     """
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device).split(":")[0] not in ("cpu", "cuda"):
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", str(device)):
         raise InputError(
             f"Unknown device {device!r}. Choose from: 'auto', 'cpu', 'cuda', 'cuda:1' and so on."
         )

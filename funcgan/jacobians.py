@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcgan import _checks, _inner, random, tree
-from funcgan._modules import layers
+from funcgan._modules import switches
 
 __all__ = [
     "jacobian_norms",
@@ -65,7 +65,7 @@ def jacobian_norms(
         return torch.func.vmap(pullback)(directions)[0]
 
     keys = None if key is None else torch.stack(random.split(key, len(inputs)))
-    with layers.twice_differentiable():
+    with switches.plain_attention():
         mapped = torch.func.vmap(jacobian_rows, (0, None if key is None else 0), randomness="different")
         return sample_norms(mapped(inputs, keys))
 

@@ -61,6 +61,10 @@ def _is_zero(value: Hyper) -> bool:
     return isinstance(value, int | float) and value == 0
 
 
+def _check_setting(label: str, name: str, value: Hyper) -> None:
+    _checks.within(label, value, high=1 if name in _DECAYS else float("inf"))
+
+
 def _elementwise(
     hyper: dict[str, Hyper],
     slots: tuple[str, ...],
@@ -73,7 +77,7 @@ def _elementwise(
     Both are worked out in float64, as Python's floats are in `torch.optim`.
     """
     for name, value in hyper.items():
-        _checks.within(name, value, high=1 if name in _DECAYS else float("inf"))
+        _check_setting(name, name, value)
 
     def init(params: Any) -> dict[str, Any]:
         leaves = tree.leaves(params)
@@ -179,6 +183,8 @@ def _adam(
     lr: Hyper, betas: tuple[Hyper, Hyper], eps: float, weight_decay: Hyper, decoupled: bool
 ) -> Optimizer:
     _checks.within("eps", eps)
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise InputError(f"betas must be a pair, such as (0.5, 0.999), not {betas!r}.")
 
     def derive(h: Any, counts: Tensor) -> _Slots:
         return {

@@ -32,11 +32,7 @@ def leaves(tree: Any) -> list[Tensor]:
 
 def named_leaves(tree: Any) -> dict[str, Tensor]:
     """The tensors of `tree` by path, such as `"params/critic/0.weight"`."""
-    return {
-        "/".join(str(*vars(entry).values()) for entry in path): leaf
-        for path, leaf in _pytree.tree_flatten_with_path(tree)[0]
-        if isinstance(leaf, Tensor)
-    }
+    return {path: leaf for path, leaf in _named_values(tree).items() if isinstance(leaf, Tensor)}
 
 
 def stack(trees: Sequence[T]) -> T:
@@ -47,6 +43,17 @@ def stack(trees: Sequence[T]) -> T:
 def global_norm(tree: Any) -> Tensor:
     """The Euclidean norm of all the tensors together."""
     return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(leaf) for leaf in leaves(tree)]))
+
+
+def _named_values(tree: Any) -> dict[str, Any]:
+    return {
+        "/".join(_path_part(entry) for entry in path): leaf
+        for path, leaf in _pytree.tree_flatten_with_path(tree)[0]
+    }
+
+
+def _path_part(entry: Any) -> str:
+    return str(next((getattr(entry, kind) for kind in ("key", "idx", "name") if hasattr(entry, kind)), entry))
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Hashable]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from funcgan import _checks, _collectives, _inner, random, tree
+from funcgan import _checks, _collectives, _inner, optim, random, tree
 from funcgan._compiler import Compiler
 from funcgan._engine import scaling
 from funcgan._engine.context import Context
@@ -152,6 +152,8 @@ class Game:
         for name, value in values.items():
             _checks.one_of("setting (one on a schedule cannot be set)", name, places)
             holder, slot = places[name]
+            if holder is not variables:
+                optim._check_setting(name, slot, value)
             old = holder[slot]
             holder[slot] = torch.as_tensor(value, dtype=old.dtype, device=old.device).detach().clone()
             if holder[slot].shape != old.shape:
@@ -229,7 +231,9 @@ def _check_definition(rules: Rules, phases: Sequence[Phase], ema: Mapping[str, E
     for phase in phases:
         for name in names(phase.players):
             _checks.one_of(f"player of phase {phase.name!r}:", name, rules.players)
-    for net in ema:
+    for net, average in ema.items():
+        if not isinstance(average, Ema):
+            raise InputError(f"ema takes a funcgan.Ema(half_life), not {average!r}.")
         _checks.one_of("trained net to average", net, [net for net in rules.models if rules.owner(net)])
     # Each net gets its own copy of the weights, which would untie what two nets share.
     holders: dict[int, str] = {}

@@ -54,6 +54,10 @@ class Phase:
     offset: int = 0
 
     def __post_init__(self) -> None:
+        if not callable(self.loss):
+            raise InputError(f"The loss of phase {self.name!r} must be a function, not {self.loss!r}.")
+        if not names(self.players):
+            raise InputError(f"Phase {self.name!r} needs at least one player to update.")
         _checks.whole("every", self.every)
         _checks.whole("offset", self.offset, least=0)
         if self.offset >= self.every:

@@ -55,6 +55,11 @@ class PhaseStage:
         return step % self._phase.every == self._phase.offset
 
     def run(self, state: State, batch: Any, step: Tensor, shard: Tensor) -> tuple[State, Info]:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(
+                False
+            ):  # Autograd takes no tensor made in that mode, but takes a clone.
+                return self.run(*tree.map(torch.clone, (state, batch, step, shard)))
         return self._apply(state, self._accumulate(self._gradients, state, batch, step, shard), shard)
 
     def _accumulate_compiled(self, *packed: Any) -> Any:

@@ -1,5 +1,6 @@
 """The engine's pure primitives: a phase's gradients, applying them, and the moving average."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from funcgan._engine import scaling
 from funcgan._engine.context import Context
 from funcgan._engine.parts import Ema, Info, Phase, Rules, names
 from funcgan._engine.state import State
+from funcgan._modules import derivatives
 from funcgan.errors import InputError
 
 # Runs a function with its modules' noise keyed: (function, key maker, device) -> its result.
@@ -65,7 +67,12 @@ def gradients(
         )
 
     # ctx.key() folds in 0, 1, 2 and so on; the modules' own noise takes -1.
-    return drawing(evaluate, lambda: random.fold_in(key, -1), step.device)
+    run = functools.partial(drawing, evaluate, lambda: random.fold_in(key, -1), step.device)
+    try:
+        return run()
+    except RuntimeError as error:
+        derivatives.explain_missing_derivative(error, run)
+        raise
 
 
 def _refuse_live_parameters(rules: Rules, phase: Phase, losses: Iterable[Tensor]) -> None:
@@ -77,19 +84,13 @@ def _refuse_live_parameters(rules: Rules, phase: Phase, losses: Iterable[Tensor]
         for net, model in rules.models.items()
         for name, param in model._template.named_parameters()
     }
-    pending: list[Any] = [loss.grad_fn for loss in losses]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if id(getattr(node, "variable", None)) in live:
-                raise InputError(
-                    f"Phase {phase.name!r} uses the original parameter {live[id(node.variable)]}, which never "
-                    "trains. Call nets through ctx.net(name); inside a module, reach parameters as "
-                    "attributes, not through a list or closure that holds the tensor."
-                )
+    for node in derivatives.nodes(loss.grad_fn for loss in losses):
+        if id(getattr(node, "variable", None)) in live:
+            raise InputError(
+                f"Phase {phase.name!r} uses the original parameter {live[id(node.variable)]}, which never "
+                "trains. Call nets through ctx.net(name); inside a module, reach parameters as "
+                "attributes, not through a list or closure that holds the tensor."
+            )
     rules.audited.add(phase.name)
 
 
@@ -104,23 +105,29 @@ def accumulate(total: Outcome | None, outcome: Outcome, share: float) -> Outcome
     return Outcome(*means, peak, outcome.params, outcome.buffers)
 
 
-def _across_ranks(outcome: Outcome, ranks: int, shard: Tensor) -> Outcome:
+def _across_ranks(rules: Rules, outcome: Outcome, shard: Tensor) -> Outcome:
     """Floats are averaged. Buffers and integers are rank 0's, as DDP has them."""
 
     def first(value: Tensor) -> Tensor:
         return torch.where(shard == 0, value, torch.zeros_like(value))
 
     def share(value: Tensor) -> Tensor:
-        return value / ranks if value.is_floating_point() else first(value)
+        return value / rules.world_size if value.is_floating_point() else first(value)
 
-    means, buffers = _collectives.total_tree((tree.map(share, outcome[:4]), tree.map(first, outcome.buffers)))
-    return Outcome(*means, outcome.params, buffers)
+    renormed = {
+        net: {name: held[name] for name in rules.models[net]._renormed}
+        for net, held in outcome.params.items()
+    }
+    means, (renormed, buffers) = _collectives.total_tree(
+        (tree.map(share, outcome[:4]), tree.map(first, (renormed, outcome.buffers)))
+    )
+    return Outcome(*means, {net: held | renormed[net] for net, held in outcome.params.items()}, buffers)
 
 
 def apply(rules: Rules, phase: Phase, state: State, outcome: Outcome, shard: Tensor) -> tuple[State, Info]:
     """Steps the optimisers. Under fp16, a non-finite outcome changes nothing but the scales."""
     if rules.world_size > 1:
-        outcome = _across_ranks(outcome, rules.world_size, shard)
+        outcome = _across_ranks(rules, outcome, shard)
     params, optimizers = state.params | outcome.params, dict(state.optimizers)
     with torch.no_grad():
         for player, found in outcome.gradients.items():

@@ -1,36 +1,21 @@
 """Stand-ins for the stock layers and kernels that have no second derivative."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from funcgan import _collectives
 from funcgan._modules.half import widen
-
-
-@contextmanager
-def twice_differentiable() -> Iterator[None]:
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
+from funcgan._modules.switches import plain_recurrence
 
 
 def _unfused(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """cuDNN's recurrent kernels have no second derivative, and oneDNN's do not trace."""
-    backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
-    before = [backend.enabled for backend in backends]
-    try:
-        for backend in backends:
-            backend.enabled = False
+    with plain_recurrence():
         return forward(*args, **kwargs)
-    finally:
-        for backend, enabled in zip(backends, before, strict=True):
-            backend.enabled = enabled
 
 
 def _synchronized_batch_norm(layer: Any, inputs: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from funcgan import Context, Game, Phase, Player, losses, optim
 from funcgan.recipes._domains import count, domain_scores, pair, run, unpaired
-from funcgan.recipes._options import GameOptions
+from funcgan.recipes._options import GameOptions, check_names
 
 ADAM = optim.adam(2e-4, (0.5, 0.999))
 
@@ -27,6 +27,7 @@ def adda(
     buffers too; "encoder" starts as its copy, or as `target_encoder`.
     `losses.non_saturating` is the paper's inverted-label loss, and `losses.minimax` is gradient reversal.
     """
+    check_names(options)
     loss = unpaired(loss)
 
     def both_losses(ctx: Context, batch: Any) -> dict[str, Tensor]:

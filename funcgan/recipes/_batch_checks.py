@@ -24,6 +24,18 @@ def split_labels(batch: Any, classes: int) -> tuple[Tensor, tuple[Tensor, ...]]:
     )
 
 
+def check_labels(labels: Tensor, count: int, classes: int) -> None:
+    if labels.dtype != torch.int64 or labels.shape != (count,):
+        raise InputError(
+            f"Labels must be torch.int64 of shape ({count},), not {labels.dtype} {tuple(labels.shape)}."
+        )
+    values = labels.cpu().numpy()
+    if values.min() < 0 or values.max() >= classes:
+        raise InputError(
+            f"Labels run from {values.min()} to {values.max()}, but {classes} classes mean 0 to {classes - 1}."
+        )
+
+
 def _ends_in_tanh(outputs: Tensor) -> bool:
     node = outputs.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
@@ -40,18 +52,11 @@ def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ..
     if real.ndim == 0:
         raise InputError("The batch is a scalar. Give it a first axis over samples.")
     for given in labels:
-        if given.dtype != torch.int64 or given.shape != real.shape[:1]:
-            raise InputError(
-                f"Labels must be torch.int64 of shape ({len(real)},), not {given.dtype} {tuple(given.shape)}."
-            )
-        values = given.cpu().numpy()
-        if values.min() < 0 or values.max() >= latents.classes:
-            raise InputError(
-                f"Labels run from {values.min()} to {values.max()}, but classes={latents.classes} "
-                f"means 0 to {latents.classes - 1}."
-            )
+        check_labels(given, len(real), latents.classes)
+    # In eval mode: ranks may meet a new shape at different steps, so nothing here may synchronise.
+    generator = ctx.net("generator", training=False)
     with torch.enable_grad():
-        fake = ctx.net("generator")(latents.draw(ctx.key(), len(real), ctx.dtype).requires_grad_(), *labels)
+        fake = generator(latents.draw(ctx.key(), len(real), ctx.dtype).requires_grad_(), *labels)
     if not isinstance(fake, Tensor):
         raise InputError(
             f"The generator returns a {type(fake).__name__}, not a tensor. "
@@ -62,7 +67,7 @@ def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ..
             f"The batch has shape {tuple(real.shape)}, but the generator makes {tuple(fake.shape)}. "
             "Reshape or resize the data to match; images are (N, C, H, W)."
         )
-    values = real.detach().cpu().numpy()
+    values = real.detach().float().cpu().numpy()
     if _ends_in_tanh(fake) and abs(values).max() > _FAR_OUTSIDE_TANH:
         raise InputError(
             f"The batch runs from {values.min():g} to {values.max():g}, but the generator ends in tanh and makes "

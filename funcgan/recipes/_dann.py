@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from funcgan import Context, Game, Phase, Player, losses, optim, schedules
 from funcgan.recipes._adda import ADAM
-from funcgan.recipes._domains import count, domain_scores, pair, run
-from funcgan.recipes._options import GameOptions
+from funcgan.recipes._domains import check_labelled, count, domain_scores, pair, run
+from funcgan.recipes._options import GameOptions, check_names
 
 _FORM = "((source, labels), target)"
 _RAMP = schedules.sigmoid_ramp(1.0, 10_000)
@@ -30,6 +30,7 @@ def dann(
     A batch is `((source, labels), target)`. For the paper's schedule over a run of `steps`, pass
     `strength=schedules.sigmoid_ramp(1.0, steps)`.
     """
+    check_names(options)
 
     def both_losses(ctx: Context, batch: Any) -> dict[str, Tensor]:
         labelled, target = pair(batch, _FORM)
@@ -51,5 +52,6 @@ def dann(
         },
         [Phase("both", both_losses, ("encoder", "critic"))],
         variables={"strength": strength},
+        check_batch=lambda ctx, batch: check_labelled(ctx, *pair(pair(batch, _FORM)[0], _FORM)),
         **options,
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcgan import Context, losses, tree
 from funcgan.errors import InputError
+from funcgan.recipes._batch_checks import check_labels
 
 
 def split_domains(rows: Tensor, is_target: Tensor, labels: Tensor | None = None) -> tuple[Any, Tensor]:
@@ -31,15 +32,21 @@ def count(rows: Any) -> int:
     return len(tree.leaves(rows)[0])
 
 
-def run(ctx: Context, net: str, rows: Any) -> Tensor:
+def run(ctx: Context, net: str, rows: Any, training: bool | None = None) -> Tensor:
     """One row has no batch statistics, so it goes through in eval mode."""
-    outputs = ctx.net(net, training=False if count(rows) == 1 else None)(rows)
+    outputs = ctx.net(net, training=False if count(rows) == 1 else training)(rows)
     if not isinstance(outputs, Tensor):
         raise InputError(
             f"Net {net!r} returns a {type(outputs).__name__}, not a tensor. "
             "Say which output to use with funcgan.pick(module, index_or_key)."
         )
     return outputs
+
+
+def check_labelled(ctx: Context, rows: Any, labels: Tensor) -> None:
+    if count(rows):
+        logits = run(ctx, "head", run(ctx, "encoder", rows, training=False), training=False)
+        check_labels(labels, count(rows), logits.shape[-1])
 
 
 def domain_scores(ctx: Context, source: Tensor | None, target: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,6 @@ from funcgan import (
     Latents,
     Phase,
     Player,
-    _checks,
     augment,
     jacobians,
     losses,
@@ -21,7 +20,7 @@ from funcgan import (
 )
 from funcgan.errors import InputError
 from funcgan.recipes._batch_checks import check_against_generator, split_labels
-from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan.recipes._options import Augment, GeneratorOptions, Penalty, check_names
 from funcgan.schedules import Hyper
 
 Labels = tuple[Tensor, ...]  # Empty, or the one extra argument of conditional nets.
@@ -57,10 +56,15 @@ class Duel:
             raise InputError(
                 f"loss must be a funcgan.losses.Loss, such as funcgan.losses.hinge, not {loss!r}."
             )
+        if not isinstance(terms, Sequence) or not all(isinstance(term, Penalty) for term in terms):
+            raise InputError(f'penalties must be a list such as [Penalty("r1", 0.5)], not {terms!r}.')
+        if not isinstance(options.get("augment"), Augment | None):
+            raise InputError(
+                f"augment takes a funcgan.recipes.Augment(strength), not {options['augment']!r}."
+            )
         if len({term.name for term in terms}) < len(terms):
             raise InputError("Two penalties have the same name. Give one of them another with name=.")
-        for name in options:
-            _checks.one_of("argument", name, GeneratorOptions.__annotations__)
+        check_names(options, GeneratorOptions)
         self.latents, self.loss, self._terms, self._per_sample = latents, loss, terms, per_sample
         self._options: dict[str, Any] = dict(options)
         self._ema, self._augment = self._options.pop("ema", None), self._options.pop("augment", None)

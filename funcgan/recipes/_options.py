@@ -1,6 +1,6 @@
 """Settings that several recipes take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypedDict
 
@@ -78,3 +78,8 @@ class GeneratorOptions(GameOptions, total=False):
 
     ema: Ema | None
     augment: Augment | None
+
+
+def check_names(options: Iterable[str], allowed: type = GameOptions) -> None:
+    for name in options:
+        _checks.one_of("argument", name, allowed.__annotations__)

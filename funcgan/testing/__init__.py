@@ -1,0 +1,12 @@
+"""Assertions for tests of games, and a check of your own modules. They work under any test runner."""
+
+from funcgan.testing._asserts import (
+    assert_finite,
+    assert_pure,
+    assert_shape,
+    assert_trees_close,
+    max_compiles,
+)
+from funcgan.testing._variants import variants
+
+__all__ = ["assert_finite", "assert_pure", "assert_shape", "assert_trees_close", "max_compiles", "variants"]

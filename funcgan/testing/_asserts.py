@@ -1,0 +1,96 @@
+"""Assertions on pytrees and on steps."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcgan import _checks, tree
+from funcgan._compiler import Compiler
+
+
+def _tensors(value: Any) -> dict[str, Tensor]:
+    found = tree.named_leaves(value)
+    if not found:
+        raise AssertionError(f"There is no tensor to check in this {type(value).__name__}.")
+    return {path or "the tensor": leaf for path, leaf in found.items()}
+
+
+def assert_trees_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+) -> None:
+    """Both hold the same paths, dtypes and plain values, and tensors that are close.
+
+    The tolerances default to `torch.testing.assert_close`'s; if one is given, the other is 0.
+    """
+    if rtol is not None or atol is not None:
+        rtol, atol = rtol or 0.0, atol or 0.0
+    ours, theirs = tree._named_values(actual), tree._named_values(expected)
+    if ours.keys() != theirs.keys():
+        raise AssertionError(f"Only one of the trees has {sorted(ours.keys() ^ theirs.keys())}.")
+    for path, value in ours.items():
+        other, where = theirs[path], path or "the top"
+        if isinstance(value, Tensor) and isinstance(other, Tensor):
+            try:
+                torch.testing.assert_close(value, other, rtol=rtol, atol=atol, equal_nan=equal_nan)
+            except AssertionError as error:
+                raise AssertionError(f"The trees differ at {where}: {error}") from None
+        elif isinstance(value, Tensor) or isinstance(other, Tensor) or value != other:
+            raise AssertionError(f"The trees differ at {where}: {value!r} and {other!r}.")
+
+
+def assert_shape(value: Any, shape: Sequence[int | None]) -> None:
+    """Every tensor in `value` has `shape`, in which `None` is any size."""
+    for path, leaf in _tensors(value).items():
+        if leaf.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, leaf.shape, strict=True)):
+            raise AssertionError(f"Expected shape {tuple(shape)}, but {path} has {tuple(leaf.shape)}.")
+
+
+def assert_finite(value: Any) -> None:
+    """No tensor in `value` holds a NaN or an infinity."""
+    if spoiled := [path for path, leaf in _tensors(value).items() if not leaf.isfinite().all()]:
+        raise AssertionError(f"Not finite: {', '.join(spoiled)}.")
+
+
+def _generators() -> list[Any]:
+    legacy: Any = np.random.get_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [torch.get_rng_state(), cuda, hash(random.getstate()), legacy[1].tobytes(), legacy[2]]
+
+
+def assert_pure(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Two calls give the same bits, and change neither their arguments nor a global random generator."""
+
+    def snapshot(value: Any) -> Any:
+        return tree.map(lambda leaf: leaf.detach().clone(), value)
+
+    def same(complaint: str, actual: Any, expected: Any) -> None:
+        try:
+            assert_trees_close(actual, expected, atol=0, equal_nan=True)
+        except AssertionError as error:
+            raise AssertionError(f"The function {complaint}. {error}") from None
+
+    arguments, generators = snapshot((args, kwargs)), _generators()
+    first = snapshot(function(*args, **kwargs))
+    same("changed its arguments", (args, kwargs), arguments)
+    same("drew from a global random generator", _generators(), generators)
+    same("gave another result the second time", function(*args, **kwargs), first)
+
+
+@contextmanager
+def max_compiles(limit: int) -> Iterator[None]:
+    """The block compiles at most `limit` graphs. Each phase and each moving average is one."""
+    _checks.whole("limit", limit, least=0)
+    before = Compiler.total_compiles
+    yield
+    if (count := Compiler.total_compiles - before) > limit:
+        raise AssertionError(f"Compiles: {count}, with at most {limit} allowed.")

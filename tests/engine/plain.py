@@ -1,0 +1,104 @@
+"""What the plain-autograd references share."""
+
+from collections import deque
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch import nn
+
+import funcgan as fg
+from funcgan.testing import assert_trees_close
+
+F64 = torch.float64
+# Adam divides rounding noise by eps where a gradient is zero, as for a bias before BatchNorm.
+EPS = 1e-4
+
+
+def mlp(*sizes, norm=False):
+    layers = []
+    for inputs, outputs in zip(sizes, sizes[1:-1], strict=False):
+        layers += [nn.Linear(inputs, outputs), *([nn.BatchNorm1d(outputs)] if norm else []), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(*sizes[-2:])).double()
+
+
+def randn(*shape):
+    return torch.randn(*shape, dtype=F64)
+
+
+def adam():
+    return fg.optim.adam(1e-2, (0.5, 0.9), eps=EPS)
+
+
+def adams(first="generator"):
+    return {f"{first}_optimizer": adam(), "critic_optimizer": adam()}
+
+
+def torch_adam(*nets, ratio=1.0):
+    params = [param for net in nets for param in net.parameters()]
+    return torch.optim.Adam(params, 1e-2 * ratio, (0.5**ratio, 0.9**ratio), eps=EPS)
+
+
+def descend(*pairs):
+    """Steps each (optimiser, loss) at once: every optimiser gets the gradient of its own loss alone."""
+    for optimizer, loss in pairs:
+        optimizer.zero_grad()
+        loss.backward(inputs=optimizer.param_groups[0]["params"], retain_graph=True)
+    for optimizer, _ in pairs:
+        optimizer.step()
+
+
+def input_gradient(critic, inputs, *args):
+    inputs = inputs.detach().clone().requires_grad_()
+    return torch.autograd.grad(critic(inputs.clone(), *args).sum(), inputs, create_graph=True)[0]
+
+
+def slopes(critic, inputs, *args):
+    return input_gradient(critic, inputs, *args).reshape(len(inputs), -1).norm(dim=1)
+
+
+def between(real, fake, mix):
+    return torch.einsum("n,n...->n...", mix, real) + torch.einsum("n,n...->n...", 1 - mix, fake)
+
+
+def train(game, batches, state=None):
+    state, info = game.init() if state is None else state, {}
+    for batch in batches:
+        state, info = game.step(state, batch)
+    return state, info
+
+
+@contextmanager
+def _recording():
+    tape, depth = deque(), [0]
+
+    def spy(draw):
+        def recorded(*args):
+            depth[0] += 1
+            value = draw(*args)
+            depth[0] -= 1
+            if not depth[0]:
+                tape.append(value)
+            return value
+
+        return recorded
+
+    names = ("normal", "uniform", "randint", "bernoulli")
+    with mock.patch.multiple(fg.random, **{name: spy(getattr(fg.random, name)) for name in names}):
+        yield tape
+
+
+def taped(make_game, batches):
+    """The final states of an eager and a traced run, and the noise that the eager one drew, in order."""
+    eager = make_game(compile=False)
+    eager.step(eager.init(), batches[0])  # The first batch is checked, which draws too.
+    with _recording() as tape:
+        state, _ = train(eager, batches)
+    return [state, train(make_game(compile="require"), batches)[0]], tape
+
+
+def assert_matches(states, atol=1e-9, **nets):
+    for state in states:
+        for name, net in nets.items():
+            expected = (dict(net.named_parameters()), dict(net.named_buffers()))
+            assert_trees_close((state.params[name], state.buffers[name]), expected, atol=atol)
