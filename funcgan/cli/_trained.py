@@ -71,8 +71,8 @@ class Trained:
         if path is None and self._origin["path"] not in NAMES and not Path(self._origin["path"]).exists():
             raise InputError(f"The run's data is no longer at {self._origin['path']}. Give --data.")
         source = self._origin["path"] if path is None else path
-        split = "test" if "test" in data.splits(source) else None
-        real = data.load(source, **options | {"split": split})
+        options["split"] = split = "test" if "test" in data.splits(source) else None
+        real = data.load(source, **options)
         seen = real.describe()["fingerprint"] == self.data.get("fingerprint")
         kind = "training data" if seen else "test split" if split else "other data"
         if isinstance(real, data.Table) and "scaling" in self.data:

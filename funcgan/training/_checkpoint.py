@@ -89,7 +89,7 @@ def locate(path: PathLike) -> Path:
 
 def write(path: Path, state: State, run: dict[str, Any] | None) -> None:
     tensors = host_copies(tree.named_leaves(state))
-    header = {"version": VERSION, "step": state.step, "run": run}
+    header: dict[str, Any] = {"version": VERSION, "step": state.step, "run": run}
     header["sha256"] = _checksum(header, tensors)
     # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
     _files.write(path, safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))

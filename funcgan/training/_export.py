@@ -44,7 +44,8 @@ def write(
     _files.write_json(folder / "generator.json", {"latents": dataclasses.asdict(latents), **facts})
     dtype = next(param.dtype for param in module.parameters() if param.is_floating_point())
     inputs = latents.inputs(random.key(0), 3, dtype)
-    shapes, batch = torch.export.ShapesCollection(), torch.export.Dim("batch")
+    shapes: Any = torch.export.ShapesCollection()
+    batch = torch.export.Dim("batch")
     for tensor in inputs:
         shapes[tensor] = {0: batch}
     try:

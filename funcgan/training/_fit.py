@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import importlib.util
 import itertools
 import sys
 import time
@@ -56,12 +57,15 @@ def fit(
     _check_arguments(game, state, steps, log_every, save_every, callbacks)
     if tensorboard and out is None:
         raise InputError("tensorboard=True needs a folder to write in. Pass out=.")
+    if tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise InputError("TensorBoard is not installed. Run: pip install tensorboard")
     ranks = game._rules.world_size
     rank = _collectives.rank() if ranks > 1 else 0
     path = None if out is None else Path(out).expanduser()
     say = _say if progress and rank == 0 else lambda message: None
     record = _record.describe(game, state, _stream.describe(data), steps, settings, notes)
-    totals, saved = {}, None
+    totals: dict[str, list[float]] = {}
+    saved = None
 
     with _ranks.reporting_loss(ranks), contextlib.ExitStack() as stack:
         if path is not None and (found := _ranks.on_first(lambda: _claim(path, stack), ranks)):
@@ -153,8 +157,14 @@ class _Loop:
             raise DivergedError(f"{error} The checkpoint of step {self.saved} is kept.") from None
 
     def finish(self) -> None:
-        if self.folder is not None:
-            (self.folder.finish if self.state.step >= self.steps else self.folder.draw)(self.state)
+        if self.folder is None:
+            return
+        if self.state.step < self.steps:
+            self.folder.draw(self.state)
+            return
+        if self.window.totals and all(row["step"] < self.state.step for row in self.folder.log.rows[-1:]):
+            self._log()  # An extension took this row back, and was killed before its first save.
+        self.folder.finish(self.state)
 
     def _advance(self, batches: Iterator[Any], signals: Signals, ranks: int) -> int:
         """Steps to the next log or save. It reads only `state.step`: any other field would unpack it."""

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from funcgan.errors import InputError
 from funcgan.training import _files
 
 Row = dict[str, Any]
@@ -59,9 +58,7 @@ def read(path: Path, last_step: int) -> tuple[list[Row], int]:
 
 
 def _board(folder: Path, last_step: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise InputError("TensorBoard is not installed. Run: pip install tensorboard") from error
+    from torch.utils.tensorboard import SummaryWriter
+
     with _files.writing(folder):
         return SummaryWriter(str(folder), purge_step=last_step + 1)

@@ -52,7 +52,7 @@ class Window:
             bad = [
                 (phase, term)
                 for (phase, _, term), value in ((name.rpartition("/"), value) for name, value in info.items())
-                if not value.isfinite() and not (self._fp16 and info.get(f"{phase}/skipped", 0))
+                if not value.isfinite() and not (self._fp16 and info.get(f"{phase}/skipped"))
             ]
             if bad:
                 phase = bad[0][0]  # Later phases only inherit it.
