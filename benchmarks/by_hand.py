@@ -17,30 +17,19 @@ N_CRITIC = 5
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Noise:
-    """torch's generator. The check that all routes agree swaps in funcgan's draws."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.options: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, **self.options)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, **self.options)
-
-    def integers(self, high: int, *shape: int) -> Tensor:
-        return torch.randint(1, high, shape, device=self.options["device"])
-
-
 class _Loop:
-    def __init__(self, generator: Any, critic: nn.Module, latent_shape: tuple[int, ...], precision: str) -> None:
+    def __init__(
+        self, generator: Any, critic: nn.Module, latent_shape: tuple[int, ...], precision: str
+    ) -> None:
         self.generator, self.critic, self.latent_shape = generator, critic, latent_shape
         like = next(critic.parameters())
-        self.noise = Noise(like)
+        self.device = like.device
         self.autocast = torch.autocast(like.device.type, _HALF.get(precision), enabled=precision in _HALF)
         self.scaler = torch.amp.GradScaler(like.device.type, 1024.0, enabled=precision == "fp16")
         self.steps = 0
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device)
 
     def minimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()
@@ -72,8 +61,8 @@ class WganLoop(_Loop):
     def critic_update(self, real: Tensor) -> None:
         with self.autocast:
             with torch.no_grad():
-                fake = self.generate(self.noise.normal(len(real), *self.latent_shape)).to(real.dtype)
-            mix = self.noise.uniform(len(real)).view(-1, *[1] * (real.ndim - 1))
+                fake = self.generate(self.normal(len(real), *self.latent_shape)).to(real.dtype)
+            mix = torch.rand(len(real), device=self.device).view(-1, *[1] * (real.ndim - 1))
             points = torch.lerp(fake, real, mix).requires_grad_()
             distance, scores = self.distance(real, fake), self.critic(points)
         (gradients,) = torch.autograd.grad(scores.sum(), points, create_graph=True)
@@ -83,7 +72,7 @@ class WganLoop(_Loop):
     def generator_update(self, real: Tensor) -> None:
         self.critic.requires_grad_(False)
         with self.autocast:
-            loss = self.fooling(self.noise.normal(len(real), *self.latent_shape))
+            loss = self.fooling(self.normal(len(real), *self.latent_shape))
         self.minimize(loss, self.generator_optimizer)
         self.critic.requires_grad_(True)
 
@@ -120,11 +109,11 @@ class StyleLoop(_Loop):
         self.score = wrap(lambda images: critic(images), dynamic=False)
 
     def styles(self, count: int, track: bool = False) -> Tensor:
-        first = self.generator.styles(self.noise.normal(count, *self.latent_shape), track=track)
-        second = self.generator.styles(self.noise.normal(count, *self.latent_shape))
+        first = self.generator.styles(self.normal(count, *self.latent_shape), track=track)
+        second = self.generator.styles(self.normal(count, *self.latent_shape))
         layers = first.shape[1]
-        crossover = self.noise.integers(layers, count, 1, 1)
-        crossover = torch.where(self.noise.uniform(count, 1, 1) < 0.9, crossover, layers)
+        crossover = torch.randint(1, layers, (count, 1, 1), device=self.device)
+        crossover = torch.where(torch.rand((count, 1, 1), device=self.device) < 0.9, crossover, layers)
         return torch.where(torch.arange(layers, device=first.device)[:, None] < crossover, first, second)
 
     def generator_update(self, real: Tensor) -> None:
@@ -138,7 +127,7 @@ class StyleLoop(_Loop):
         count = len(real) // 2
         with self.autocast:
             styles = self.styles(count)
-            noise = self.noise.normal(count, *real.shape[1:]) / math.sqrt(real.shape[2] * real.shape[3])
+            noise = self.normal(count, *real.shape[1:]) / math.sqrt(real.shape[2] * real.shape[3])
             images = self.generator.synthesize(styles)
         (gradients,) = torch.autograd.grad((images * noise).sum(), styles, create_graph=True)
         lengths = gradients.float().square().sum(2).mean(1).sqrt()

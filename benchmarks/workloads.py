@@ -71,7 +71,9 @@ class Block(nn.Module):
 
 def residual() -> Nets:
     blocks = (Block(*pair) for pair in pairwise([16, 32, 64, 64]))
-    return dcgan_generator(16), nn.Sequential(nn.Conv2d(1, 16, 1), *blocks, nn.Flatten(), nn.Linear(64 * 16, 1))
+    return dcgan_generator(16), nn.Sequential(
+        nn.Conv2d(1, 16, 1), *blocks, nn.Flatten(), nn.Linear(64 * 16, 1)
+    )
 
 
 def stylegan2(size: int = 32, width: int = 16, max_width: int = 64) -> Nets:
@@ -84,7 +86,11 @@ _IMAGE, _LATENT = (1, 32, 32), (64, 1, 1)
 STANDARD = {
     "mlp-small": Workload("MLP 2-64-64-1", lambda: mlps([2, 64, 64, 2], [2, 64, 64, 1]), (2,), (2,), 64),
     "mlp-784": Workload(
-        "MLP 784-512-256-1", lambda: mlps([100, 128, 256, 512, 1024, 784], [784, 512, 256, 1]), (784,), (100,), 64
+        "MLP 784-512-256-1",
+        lambda: mlps([100, 128, 256, 512, 1024, 784], [784, 512, 256, 1]),
+        (784,),
+        (100,),
+        64,
     ),
     "mlp-wide": Workload(
         "MLP 2-512-512-512-1", lambda: mlps([2, 512, 512, 512, 2], [2, 512, 512, 512, 1], 0), (2,), (2,), 256
@@ -98,7 +104,9 @@ WORKLOADS = STANDARD | {
     "dcgan-batch-640": Workload("DCGAN 32 px, ten times the batch", dcgan, _IMAGE, _LATENT, 640),
     "dcgan-128": Workload("DCGAN 128 px", lambda: dcgan(size=128), (1, 128, 128), _LATENT, 64),
     "dcgan-64": Workload("DCGAN 64 px", lambda: dcgan(64, 64), (1, 64, 64), _LATENT, 64),
-    "stylegan2-128": Workload("StyleGAN2 128 px", lambda: stylegan2(128, 64, 512), (1, 128, 128), (64,), 32, True),
+    "stylegan2-128": Workload(
+        "StyleGAN2 128 px", lambda: stylegan2(128, 64, 512), (1, 128, 128), (64,), 32, True
+    ),
 }
 
 

@@ -65,13 +65,14 @@ def test_generators_export_with_a_dynamic_batch(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_penalty_traces_on_fake_tensors_without_grouped_convolutions(family):
+def test_a_penalty_traces_on_fake_tensors_without_a_loop_over_channels(family):
     critic = build(family)[1].double()
     inputs = (dict(critic.named_parameters()), torch.randn(4, *SHAPE).double(), torch.tensor([0, 1, 2, 0]))
     graph = make_fx(lambda *args: penalty_gradients(critic, *args), tracing_mode="fake")(*inputs)
     torch.testing.assert_close(graph(*inputs), penalty_gradients(critic, *inputs))
     convolutions = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
-    assert all(node.args[-1] == 1 for node in convolutions)
+    # Autograd's own double backward of a depthwise convolution takes it apart into one for each channel.
+    assert all(node.meta["val"].shape[:2] != (1, 1) for node in convolutions)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch._inductor import codecache, config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from funcgan._compiler import matmul
+from funcgan._compiler.lowerings import materialize, matmul
 from funcgan.errors import CompileError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -36,13 +36,9 @@ def _options(device: torch.device) -> dict[str, Any]:
 
 
 @functools.cache
-def _toolchain() -> str:
-    """All that shapes the generated code, apart from the graph."""
-    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return (
-        f"{digest} {torch.__version__} {torch.version.git_version} {torch.backends.cpu.get_cpu_capability()}"
-    )
+def _digest(pattern: str) -> str:
+    sources = sorted(path for path in Path(__file__).parent.rglob(pattern) if path.suffix in (".py", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _entry(traced: fx.GraphModule, inputs: Sequence[Tensor], variant: Any) -> Path:
@@ -55,7 +51,13 @@ def _entry(traced: fx.GraphModule, inputs: Sequence[Tensor], variant: Any) -> Pa
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    text = repr((_toolchain(), switches, settings, variant, described, traced.code))
+    toolchain = (
+        _digest("*"),
+        torch.__version__,
+        torch.version.git_version,
+        torch.backends.cpu.get_cpu_capability(),
+    )
+    text = repr((toolchain, switches, settings, variant, described, traced.code))
     return Path(cache_dir(), "funcgan", hashlib.sha256(text.encode()).hexdigest() + ".json")
 
 
@@ -63,6 +65,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import compile_fx  # Slow to import, and not needed for a cached graph.
 
     matmul.register_lowering()
+    materialize.register_lowering()
     built = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
@@ -70,11 +73,18 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
         return built[-1]
 
     device = inputs[0].device
-    # AOTAutograd's cache would skip `keep`. Its wrapper is not used: the graph neither mutates nor aliases.
-    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
-            compile_fx.compile_fx(module, examples, inner_compile=keep, config_patches=_options(device))
+    examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+    # Inductor's own cache knows nothing of the code that funcgan's lowerings emit.
+    tag = f"{_digest('lowerings/*')} {torch.get_num_threads()} {torch.compiler.config.cache_key_tag}"
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        # AOTAutograd's cache would skip `keep`. Its wrapper is not needed: the graph mutates nothing.
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        compile_fx.compile_fx(module, examples, inner_compile=keep, config_patches=_options(device))
     if len(built) != 1:
         raise CompileError(f"Inductor made {len(built)} graphs, not one")
     return built[0]

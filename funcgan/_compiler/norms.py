@@ -87,7 +87,9 @@ class FromPrimitives(TorchFunctionMode):
             inputs = bound.arguments["input"]
             # Anything irregular goes to the stock layer, which also raises the stock errors.
             others = [x for name, x in bound.arguments.items() if isinstance(x, Tensor) and name != "input"]
-            if inputs.ndim > 1 and all(x.shape == inputs.shape[1:2] and x.dtype == inputs.dtype for x in others):
+            if inputs.ndim > 1 and all(
+                x.shape == inputs.shape[1:2] and x.dtype == inputs.dtype for x in others
+            ):
                 outputs = _FORMS[function](bound.arguments)
                 if outputs is not None:
                     return outputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from funcgan._compiler import inductor, passes, trace
+from funcgan._compiler import cuda_graphs, inductor, passes, trace
 from funcgan._packing import Layout, Packed, pack, unpack
 
 
@@ -38,9 +38,11 @@ def _trim(module: fx.GraphModule) -> tuple[list[int], list[int]]:
     sources = [places.setdefault(node, len(places)) for node in results]
     with graph.inserting_before(output):
         # Passes may have changed layouts, and the next call takes contiguous tensors on trust.
-        contiguous = {"memory_format": torch.contiguous_format}
+        contiguous: Any = {"memory_format": torch.contiguous_format}
         computed = list(places)[len(placeholders) :]
-        output.args = ([graph.call_function(torch.ops.aten.clone.default, (node,), contiguous) for node in computed],)
+        output.args = (
+            [graph.call_function(torch.ops.aten.clone.default, (node,), contiguous) for node in computed],
+        )
     graph.eliminate_dead_code()
     used = [index for index, node in enumerate(placeholders) if node.users]
     for node in placeholders:
@@ -111,6 +113,8 @@ def build(
 
     kernel, used, sources = inductor.compile_graph(traced, inputs, (axes, sorted(passes.disabled)), lower)
     select = _getter(used)
+    if cuda_graphs.wanted(inputs[0].device):
+        kernel = cuda_graphs.replayed(kernel, select(inputs))
     remaining = iter(sources)
     collectors = [
         (layout, _getter([next(remaining) for _ in range(size)]))

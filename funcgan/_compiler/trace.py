@@ -71,7 +71,8 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.Gr
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
     """As inputs, closed-over tensors are read afresh on each call, as they are in eager."""
-    graph, lifted = module.graph, {}
+    graph = module.graph
+    lifted: dict[int, tuple[fx.Node, Tensor]] = {}
     last = graph.find_nodes(op="placeholder")[-1]
     for node in graph.find_nodes(op="get_attr"):
         value = getattr(module, node.target)
@@ -101,10 +102,9 @@ def explain(error: BaseException) -> str:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None:
         chain.append(cause)
     data_dependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-    for link in chain:
+    for link in reversed(chain):  # The first cause has the frames of the submodule.
         if isinstance(link, data_dependent) or "_local_scalar_dense" in str(link):
-            where = culprit(link)
-            place = where.replace("'net.", "'") if where else "the loss"
+            place = culprit(link) or "the loss"
             return f"{place} reads a tensor's value (an `if`, .item() or a boolean mask)"
         if "InvalidCxxCompiler" in type(link).__name__ or "No working C++ compiler" in str(link):
             return "no C++ compiler was found; install g++ or clang, or set CXX"

@@ -65,7 +65,7 @@ class Runner:
         return state.replace(step=next_step), info
 
     def _route(self, state: State, batch: Any, layout: Layout) -> _Route:
-        """Checks a new shape of batch, and settles for good how it runs: the same inputs keep their bits."""
+        """Checks a new shape of batch, and settles how it runs, so that the same inputs keep their bits."""
         device = state.key.device
         _check_tensors(batch, device)
         self._check(state, batch)
@@ -82,8 +82,8 @@ class Runner:
             if self._strays == _STRAY_PATIENCE:
                 self._strays = -1
                 warnings.warn(
-                    f"The last {_STRAY_PATIENCE} steps ran eagerly: their batches are not of the shape that was "
-                    "compiled. Call game.prepare(state, batch) to compile another shape.",
+                    f"The last {_STRAY_PATIENCE} steps ran eagerly: their batches are not of the shape "
+                    "that was compiled. Call game.prepare(state, batch) to compile another shape.",
                     FuncganWarning,
                     stacklevel=5,
                 )

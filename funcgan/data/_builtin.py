@@ -17,6 +17,21 @@ def digits() -> tuple[np.ndarray, Labels]:
     return bunch.images.astype(np.uint8), encode(bunch.target)
 
 
+def slanted_digits() -> tuple[np.ndarray, Labels]:
+    """The same digits in a second domain: (N, 16, 16), slanted, with a margin, and 0..16 as well."""
+    from scipy.ndimage import affine_transform
+
+    pixels, labels = digits()
+    to_source = np.array([[0.55, 0.0], [0.18, 0.6]])
+    offset = 3.5 - to_source @ (7.5, 7.5)
+    warped = [
+        affine_transform(image, to_source, offset, (16, 16), order=1, mode="grid-constant")
+        for image in pixels.astype(np.float64)
+    ]
+    # The small addend keeps exact halves from rounding either way on different machines.
+    return np.floor(np.stack(warped) + 0.500001).astype(np.uint8), labels
+
+
 def ring() -> Table:
     angles = 2 * np.pi * np.arange(8) / 8
     return _mixture(np.stack([np.cos(angles), np.sin(angles)], axis=1))
@@ -33,7 +48,8 @@ def swissroll() -> Table:
 
 
 TOYS = {"ring": ring, "grid": grid, "swissroll": swissroll}
-NAMES = ("digits", *TOYS)
+PICTURES = {"digits": digits, "slanted-digits": slanted_digits}
+NAMES = (*PICTURES, *TOYS)
 
 
 def _mixture(centres: np.ndarray) -> Table:

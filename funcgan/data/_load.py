@@ -47,7 +47,7 @@ def load(
 
     Args:
         path: An image folder, zip or file; an idx file or folder; .npz or .npy; a text table; an array or
-            tensor; or one of "digits", "ring", "grid" and "swissroll".
+            tensor; or one of "digits", "slanted-digits", "ring", "grid" and "swissroll".
         size: A side or (height, width). Images are resized to cover it, then cropped at the centre.
             By default images of one size keep it, and mixed sizes become 64.
         channels: 1, 3, or 4 to keep alpha. By default files get 1 if all are grey and otherwise 3.
@@ -150,8 +150,8 @@ def _built_in(name: str, options: Options) -> Images | Table:
     if Path(name).exists():
         message = f"Using the built-in {name!r}. For the file or folder of that name, write ./{name}."
         warnings.warn(message, FuncganWarning, stacklevel=3)
-    if name == "digits":
-        pixels, labels = _builtin.digits()
+    if name in _builtin.PICTURES:
+        pixels, labels = _builtin.PICTURES[name]()
         return from_array(pixels, labels, replace(options, value_range=options.value_range or (0, 16)), name)
     options.check_for("the 2-D toys")
     return _builtin.TOYS[name]()

@@ -2,6 +2,7 @@
 
 from funcgan.nets._choice import default_pair
 from funcgan.nets._dcgan import DCGANCritic, DCGANGenerator
+from funcgan.nets._lenet import lenet
 from funcgan.nets._mlp import MLPCritic, MLPGenerator, mlp
 from funcgan.nets._style_critic import StyleCritic
 from funcgan.nets._style_generator import StyleGenerator
@@ -18,5 +19,6 @@ __all__ = [
     "StyleMapping",
     "StyleSynthesis",
     "default_pair",
+    "lenet",
     "mlp",
 ]

@@ -7,13 +7,16 @@ import torch
 from torch import fx
 
 GENERAL = ("tidy", "fold_zeros", "share", "merge_products")
-# Chosen by measurement on a CPU, so other devices do without.
-CPU = ("weight_gradients", "thin_convolutions", "channels_last", "inline_products")
+CPU = ("weight_gradients", "thin_convolutions", "channels_last", "inline_products", "hoist")
+CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/cuda.py tries them.
 
 disabled: set[str] = set()  # For the benchmark that shows what each pass, or "norms", gains.
 
 
 def run(names: Iterable[str], module: fx.GraphModule) -> None:
+    """The pass "tidy" must have run before any other pass."""
+    if any("as_strided" in str(node.target) or "view_as_" in str(node.target) for node in module.graph.nodes):
+        return  # Such a graph's values depend on its memory layouts, which most passes change.
     for name in names:
         if name not in disabled:
             importlib.import_module(f"{__name__}.{name}").run(module)
@@ -21,4 +24,4 @@ def run(names: Iterable[str], module: fx.GraphModule) -> None:
 
 
 def for_device(device: torch.device) -> tuple[str, ...]:
-    return CPU if device.type == "cpu" else ()
+    return {"cpu": CPU, "cuda": CUDA}.get(device.type, ())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from funcgan._compiler.passes.editing import aten, call, is_call, item, reads_strides, rewrite, value
+from funcgan._compiler.passes.editing import aten, call, is_call, item, rewrite, value
 
 
 def run(module: fx.GraphModule) -> None:
@@ -31,7 +31,11 @@ def run(module: fx.GraphModule) -> None:
         if is_call(node, aten.convolution.default) and value(node).ndim == 4:
             inputs, weight, bias, *settings = node.args
             result = call(aten.convolution.default, last(inputs), last(weight), None, *settings)
-            return result if bias is None else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
+            return (
+                result
+                if bias is None
+                else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
+            )
         if is_call(node, operator.getitem) and is_call(node.args[0], aten.convolution_backward.default):
             gradient, inputs, weight, _, *settings, _ = node.args[0].args
             index = node.args[1]
@@ -39,10 +43,14 @@ def run(module: fx.GraphModule) -> None:
                 return None
             if index == 2:
                 return call(aten.sum.dim_IntList, last(gradient), [0, 2, 3])
-            operands = (blank(inputs, node), last(weight)) if index == 0 else (last(inputs), blank(weight, node))
+            operands = (
+                (blank(inputs, node), last(weight)) if index == 0 else (last(inputs), blank(weight, node))
+            )
             wanted = [index == 0, index == 1, False]
-            return item(call(aten.convolution_backward.default, last(gradient), *operands, None, *settings, wanted), index)
+            return item(
+                call(aten.convolution_backward.default, last(gradient), *operands, None, *settings, wanted),
+                index,
+            )
         return None
 
-    if not reads_strides(module):
-        rewrite(module, rule)
+    rewrite(module, rule)

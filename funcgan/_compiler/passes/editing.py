@@ -29,11 +29,6 @@ def alike(first: Any, second: Any) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
 
 
-def reads_strides(module: fx.GraphModule) -> bool:
-    """Such a graph's results depend on memory layout, which passes must then leave alone."""
-    return any("as_strided" in str(node.target) or "view_as_" in str(node.target) for node in module.graph.nodes)
-
-
 def call(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node at the graph's insertion point. At least one argument is a node."""
     nodes: list[fx.Node] = []
@@ -47,11 +42,11 @@ def item(node: fx.Node, index: int) -> fx.Node:
     return call(operator.getitem, node, index)
 
 
-def zeros(like: fx.Node) -> fx.Node:
+def filled(like: fx.Node, fill: float) -> fx.Node:
+    """A constant shaped as `like`, which does not depend on it."""
     fake = value(like)
-    node = like.graph.call_function(
-        aten.zeros.default, (list(fake.shape),), {"dtype": fake.dtype, "device": fake.device}
-    )
+    options = {"dtype": fake.dtype, "device": fake.device}
+    node = like.graph.call_function(aten.full.default, (list(fake.shape), fill), options)
     node.meta["val"] = fake
     return node
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from funcgan._compiler.passes.editing import alike, aten, call, is_call, rewrite, zeros
+from funcgan._compiler.passes.editing import alike, aten, call, filled, is_call, rewrite
 
 _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot"}
 # Zero whenever their first argument is, as is every op named *_backward.
@@ -20,12 +20,12 @@ _LINEAR = {
 }
 
 
-def _name(node: fx.Node) -> str:
+def _name(node: Any) -> str:
     return getattr(node.target, "overloadpacket", node.target).__name__
 
 
 def _is_zero(node: Any) -> bool:
-    if not isinstance(node, fx.Node) or node.op != "call_function":
+    if getattr(node, "op", None) != "call_function":
         return False
     if _name(node) in ("zeros", "zeros_like", "new_zeros", "_efficientzerotensor"):
         return True
@@ -56,9 +56,9 @@ def _gives_zeros(node: Any) -> bool:
     return (name in _LINEAR or takes_gradient) and _is_zero(args[0])
 
 
-def _rule(node: fx.Node) -> fx.Node | None:
+def _rule(node: Any) -> fx.Node | None:
     if isinstance(node.meta.get("val"), Tensor) and _gives_zeros(node):
-        return zeros(node)
+        return filled(node, 0)
     if is_call(node, aten.add.Tensor, aten.sub.Tensor):
         left, right = node.args
         if _is_zero(right) and alike(node, left):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from funcgan._compiler import matmul
+from funcgan._compiler.lowerings import matmul
 from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value
 
 

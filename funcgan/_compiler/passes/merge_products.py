@@ -9,7 +9,7 @@ from funcgan._compiler.passes.editing import alike, aten, call, is_call, rewrite
 
 def _factors(node: Any) -> list[tuple[fx.Node, fx.Node]] | None:
     """The pairs (p, q) for which `node` is the sum of `p.T @ q`, if nothing else needs its parts."""
-    if not isinstance(node, fx.Node) or len(node.users) > 1:
+    if len(node.users) > 1:
         return None
     if is_call(node, aten.t.default) and (inner := _factors(node.args[0])):
         return [(right, left) for left, right in inner]
@@ -25,7 +25,7 @@ def _summands(node: Any) -> list[tuple[fx.Node, fx.Node]] | None:
     return first + second if first and second else None
 
 
-def _rule(node: fx.Node) -> fx.Node | None:
+def _rule(node: Any) -> fx.Node | None:
     pairs = _summands(node)
     if not pairs or (len(node.users) == 1 and _summands(next(iter(node.users)))):
         return None  # The last addition of a chain merges it all.

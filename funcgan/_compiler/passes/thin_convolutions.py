@@ -61,7 +61,11 @@ def _rule(node: Any) -> fx.Node | None:
     if not transposed or not _suits(node, weight, stride, padding, dilation, groups):
         return None
     result = _transposed(inputs, weight, stride, padding, value(node).shape[2:])
-    return result if bias is None else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
+    return (
+        result
+        if bias is None
+        else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
+    )
 
 
 def run(module: fx.GraphModule) -> None:

@@ -1,18 +1,24 @@
-"""Removes ops that change no value, so that the other passes see plain patterns."""
+"""Removes ops that change no value, so that the other passes see plain patterns.
+
+It also turns views into reshapes, which frees them to change memory layouts.
+"""
+
+from typing import Any
 
 from torch import fx
 
-from funcgan._compiler.passes.editing import alike, aten, call, is_call, reads_strides, rewrite, value
+from funcgan._compiler.passes.editing import alike, aten, call, filled, is_call, rewrite, value
 
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _NO_OP_IF_ALIKE = (aten.clone.default, aten.expand.default, aten._to_copy.default, *_RESHAPES)
 
 
-def _rule(node: fx.Node) -> fx.Node | None:
-    first = node.args[0] if node.args else None
-    if not isinstance(first, fx.Node):
-        return None
+def _rule(node: Any) -> fx.Node | None:
+    first: Any = node.args[0] if node.args else None
+    if first not in node.all_input_nodes:
+        # vmap leaves casts of plain numbers behind.
+        return filled(node, first) if is_call(node, aten._to_copy.default) else None
     if is_call(node, *_ALIASES) or (is_call(node, *_NO_OP_IF_ALIKE) and alike(node, first)):
         return first
     if is_call(node, *_RESHAPES):
@@ -26,14 +32,9 @@ def _rule(node: fx.Node) -> fx.Node | None:
         return node.args[1]
     if is_call(node, aten.ones_like.default, aten.zeros_like.default):
         # Otherwise a whole forward pass is kept alive for its shape.
-        fake, fill = value(node), int(node.target == aten.ones_like.default)
-        options = {"dtype": fake.dtype, "device": fake.device}
-        filled = node.graph.call_function(aten.full.default, (list(fake.shape), fill), options)
-        filled.meta["val"] = fake
-        return filled
+        return filled(node, int(node.target == aten.ones_like.default))
     return None
 
 
 def run(module: fx.GraphModule) -> None:
-    if not reads_strides(module):
-        rewrite(module, _rule)
+    rewrite(module, _rule)

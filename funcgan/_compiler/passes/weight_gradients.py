@@ -19,13 +19,13 @@ def _rule(node: Any) -> fx.Node | None:
     if not is_call(node, aten.convolution.default):
         return None
     # Stride and dilation trade places.
-    _, _, bias, dilation, padding, stride, transposed, output_padding, groups = node.args
+    _, _, bias, dilation, padding, stride, transposed, _, groups = node.args
     inputs, gradient = map(_unswapped, node.args[:2])
     if inputs is None or gradient is None or bias is not None or transposed or groups != 1:
         return None
     channels_in, channels_out, *kernel = value(node).shape
     weight = call(aten.new_empty.default, inputs, [channels_out, channels_in, *kernel])
-    settings = (stride, padding, dilation, False, output_padding, 1)
+    settings = (stride, padding, dilation, False, [0] * len(kernel), 1)
     if aten.convolution(value(inputs), value(weight), None, *settings).shape != value(gradient).shape:
         return None
     wanted = [False, True, False]

@@ -13,7 +13,7 @@ import torch
 
 AVAILABLE = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-_library = torch.library.Library("funcgan", "DEF")
+_library = torch.library.Library("funcgan", "FRAGMENT")
 _library.define("matmul(Tensor left, Tensor right) -> Tensor")
 _library.impl("matmul", torch.matmul, "CPU")
 _library.impl("matmul", lambda left, right: left.new_empty(*left.shape[:-1], right.shape[-1]), "Meta")

@@ -1,0 +1,112 @@
+"""Timing, memory and reporting, shared by the benchmarks."""
+
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Task = Callable[[], object]
+CPU = torch.device("cpu")
+
+
+def use_threads(count: int) -> None:
+    """Pins the process too, since that is the only way to limit JAX."""
+    torch.set_num_threads(count)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def seconds(task: Task, device: torch.device = CPU, calls: int = 1) -> float:
+    """For one call, with the device drained on both sides."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    for _ in range(calls):
+        task()
+    return (now() - start) / calls
+
+
+def interleaved(
+    tasks: Mapping[str, Task], device: torch.device = CPU, rounds: int = 7
+) -> dict[str, list[float]]:
+    """Seconds a call in each round. The tasks take turns, so that a drift in the machine's speed hits all."""
+    calls = {}
+    for name, task in tasks.items():
+        first = seconds(task, device)
+        calls[name] = max(1, int(0.08 / (first if first > 0.5 else seconds(task, device))))
+    times: dict[str, list[float]] = {name: [] for name in tasks}
+    for _ in range(rounds):
+        for name, task in tasks.items():
+            times[name].append(seconds(task, device, calls[name]))
+    return times
+
+
+def summary(times: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
+    """Medians. The speed-up is taken round by round, and spreads are half the interquartile range."""
+
+    def spread(values: Sequence[float]) -> float:
+        low, _, high = statistics.quantiles(values, method="inclusive")
+        return (high - low) / 2
+
+    ratios = [base / own for base, own in zip(baseline, times, strict=True)]
+    return {
+        "ms": 1e3 * statistics.median(times),
+        "ms_spread": 1e3 * spread(times),
+        "speedup": statistics.median(ratios),
+        "speedup_spread": spread(ratios),
+    }
+
+
+def peak_megabytes(task: Task, device: torch.device = CPU) -> float:
+    """The most that torch's allocator held at once for tensors that `task` made."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        task()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        task()
+    results: Any = profile.kineto_results
+    held = peak = 0
+    for event in sorted((e for e in results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak / 1e6
+
+
+def machine(device: torch.device = CPU) -> dict[str, Any]:
+    name = platform.processor() or platform.machine()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif (info := Path("/proc/cpuinfo")).exists():
+        names = (line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line)
+        name = f"{next(names, name)}, {torch.backends.cpu.get_cpu_capability()}"
+    return {"hardware": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    """As Markdown."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+
+    def cell(value: Any) -> str:
+        if not isinstance(value, float):
+            return "" if value is None else str(value)
+        return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
+
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(name)) for name in columns] for row in rows)]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
+
+
+def save(path: Path, results: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,0 +1,119 @@
+"""The ways of training one workload, and the check that they all compute the same update."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from by_hand import N_CRITIC, StyleLoop, WganLoop
+from torch import Tensor
+from workloads import Workload, build
+
+import funcgan as fg
+
+Update = dict[str, tuple[Tensor, Tensor]]  # By net: the change in its parameters, and Adam's first moment.
+
+
+def flat(tensors: Any) -> Tensor:
+    return torch.cat([leaf.detach().flatten() for leaf in fg.tree.leaves(tensors)])
+
+
+class Funcgan:
+    """Through the public `game.step`."""
+
+    def __init__(
+        self, workload: Workload, device: torch.device, n_critic: int = N_CRITIC, **options: Any
+    ) -> None:
+        generator: Any
+        generator, critic, self.real = build(workload, device)
+        if workload.style:
+            nets = (generator.mapping, generator.synthesis, critic)
+            self.game = fg.recipes.stylegan2(*nets, workload.latent_shape, **options)
+        else:
+            self.game = fg.recipes.wgan_gp(
+                generator, critic, workload.latent_shape, n_critic=n_critic, **options
+            )
+        self.state = self.game.init()
+
+    def step(self) -> None:
+        self.state, _ = self.game.step(self.state, self.real)
+
+    def cycle(self) -> None:
+        for _ in range(self.game.cycle):
+            self.step()
+
+    def from_scratch(self, steps: int) -> None:
+        self.state = self.game.init()
+        for _ in range(steps):
+            self.step()
+
+    def update(self, steps: int) -> Update:
+        start = self.game.init()
+        self.from_scratch(steps)
+        return {
+            net: (flat(params) - flat(start.params[net]), flat(self.state.optimizers[net]["mean"]))
+            for net, params in self.state.params.items()
+        }
+
+
+class ByHand:
+    def __init__(self, workload: Workload, device: torch.device, **options: Any) -> None:
+        generator, critic, self.real = build(workload, device)
+        self.loop = (StyleLoop if workload.style else WganLoop)(
+            generator, critic, workload.latent_shape, **options
+        )
+        self._steps = 16 if workload.style else N_CRITIC
+
+    def step(self) -> None:
+        self.loop.critic_update(self.real)
+
+    def cycle(self) -> None:
+        self.run(self._steps)
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self.loop.step(self.real)
+
+    def update(self, steps: int, draws: list[Tensor]) -> Update:
+        params = {net: list(getattr(self.loop, net).parameters()) for net in ("generator", "critic")}
+        start = {net: flat(held) for net, held in params.items()}
+        remaining = iter(draws)
+        with ExitStack() as stack:
+            for name in ("randn", "rand", "randint"):
+                stack.enter_context(mock.patch.object(torch, name, lambda *args, **kwargs: next(remaining)))
+            self.run(steps)
+        moments = {net: getattr(self.loop, f"{net}_optimizer").state for net in params}
+        return {
+            net: (flat(held) - start[net], flat([moments[net][param]["exp_avg"] for param in held]))
+            for net, held in params.items()
+        }
+
+
+@contextmanager
+def recorded_draws() -> Iterator[list[Tensor]]:
+    draws: list[Tensor] = []
+
+    def recording(draw: Any) -> Any:
+        def call(*args: Any) -> Tensor:
+            draws.append(draw(*args))
+            return draws[-1]
+
+        return call
+
+    with ExitStack() as stack:
+        for name in ("normal", "uniform", "randint"):
+            stack.enter_context(mock.patch.object(fg.random, name, recording(getattr(fg.random, name))))
+        yield draws
+
+
+def check_same(name: str, update: Update, reference: Update, tolerance: float = 0.05) -> float:
+    """The largest relative difference. Adam's first steps are signs, which magnify rounding near zero."""
+    errors = [
+        ((own - expected).norm() / expected.norm()).item()
+        for net in reference
+        for own, expected in zip(update[net], reference[net], strict=True)
+    ]
+    if not all(error < tolerance for error in errors):
+        raise SystemExit(f"{name} does not compute the hand-written loop's update: relative errors {errors}.")
+    return max(errors)

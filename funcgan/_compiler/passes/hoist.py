@@ -1,0 +1,53 @@
+"""Keeps two costs out of the optimiser's loop over a weight, where Inductor would inline them.
+
+One is scalar work, such as Adam's powers of beta. The other is reading a channels-last gradient, which
+stops the loop from being vectorised.
+"""
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+
+from funcgan._compiler.lowerings import materialize
+from funcgan._compiler.passes.editing import aten, call, is_call, value
+
+
+def _is_narrowed_scalar(node: Any) -> bool:
+    if not is_call(node, aten._to_copy.default) or value(node).ndim > 1:
+        return False
+    return (
+        value(node.args[0]).element_size() == 8
+        and value(node).element_size() < 8
+        and node.args[0].op != "placeholder"
+    )
+
+
+def _is_key(node: Any) -> bool:
+    """A hashed integer scalar on its way into a tensor of counters."""
+    if not is_call(node, aten.bitwise_xor.Tensor) or value(node).ndim:
+        return False
+    return any(isinstance(fake := user.meta.get("val"), Tensor) and fake.ndim for user in node.users)
+
+
+def _is_weight_gradient(node: Any) -> bool:
+    if is_call(node, aten.add.Tensor):
+        return all(map(_is_weight_gradient, node.args))
+    if is_call(node, aten.transpose.int, aten.slice.Tensor):
+        return _is_weight_gradient(node.args[0])
+    return (
+        is_call(node, operator.getitem)
+        and is_call(node.args[0], aten.convolution_backward.default)
+        and node.args[1] == 1
+    )
+
+
+def run(module: fx.GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        summed = _is_weight_gradient(node) and not any(map(_is_weight_gradient, node.users))
+        if summed or _is_narrowed_scalar(node) or _is_key(node):
+            users = list(node.users)
+            with module.graph.inserting_after(node):
+                once = call(materialize.OP, node)
+            for user in users:
+                user.replace_input_with(node, once)

@@ -1,0 +1,126 @@
+"""What is compiled, when, and what happens where it cannot be."""
+
+import copy
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import funcgan as fg
+from funcgan.errors import CompileError, FuncganWarning
+
+pytestmark = pytest.mark.usefixtures("traced")
+
+
+def make(critic=None, **options):
+    torch.manual_seed(0)
+    return fg.recipes.gan(nn.Linear(2, 2), critic or nn.Linear(2, 1), (2,), **options)
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class HostRandom(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * random.random())
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x * self.calls)
+
+
+def test_compilation_is_announced(capsys):
+    game = make()
+    assert not game.compiled
+    game.step(game.init(), torch.randn(4, 2))
+    assert "compiling phase 'critic'" in capsys.readouterr().err and game.compiled
+
+
+def test_stray_shapes_run_eagerly_and_keep_their_bits():
+    game, eager = make(), make(compile=False)
+    state, _ = game.step(game.init(), torch.randn(8, 2))
+    with fg.testing.max_compiles(0):
+        for size in (3, 1, 9, 3, 8):
+            batch = torch.randn(size, 2)
+            fg.testing.assert_trees_close(
+                game.step(state, batch), eager.step(state, batch), rtol=1e-5, atol=1e-6
+            )
+            fg.testing.assert_pure(game.step, state, batch)
+
+
+def test_a_lasting_new_shape_is_pointed_to_prepare():
+    game, batch = make(), torch.randn(5, 2)
+    state, _ = game.step(game.init(), torch.randn(8, 2))
+    with pytest.warns(FuncganWarning, match="game.prepare") as caught:
+        for _ in range(45):
+            state, _ = game.step(state, batch)
+    assert len(caught) == 1
+    before = game._compiler.compiles
+    game.prepare(state, batch)
+    assert game._compiler.compiles == before + 2
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (Branching, r"'0' \(Branching\) reads a tensor's value"),
+        (HostRandom, "Python's"),
+        (Counting, "'0.calls'"),
+    ],
+)
+def test_what_cannot_be_traced_warns_once_or_raises(layer, cause):
+    game = make(nn.Sequential(layer(2, 1)))
+    state = start = game.init()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            state, _ = game.step(state, torch.randn(4, 2))
+    assert len(caught) == 1 and not game.compiled
+    assert not torch.equal(state.params["critic"]["0.weight"], start.params["critic"]["0.weight"])
+    strict = make(nn.Sequential(layer(2, 1)), compile="require")
+    with pytest.raises(CompileError, match=cause):
+        strict.step(strict.init(), torch.randn(4, 2))
+
+
+def test_a_closed_over_tensor_is_read_on_every_call():
+    weight = torch.tensor(1.0)
+    game = fg.Game(
+        {"net": nn.Linear(2, 1)},
+        {"p": fg.Player("net", fg.optim.sgd(0.1))},
+        [fg.Phase("main", lambda ctx, x: {"p": weight * ctx.net("net")(x).sum()}, "p")],
+        compile="require",
+    )
+    state, batch = game.init(), torch.randn(4, 2)
+    first = game.step(state, batch)[1]["main/loss"]
+    weight.fill_(3.0)
+    torch.testing.assert_close(game.step(state, batch)[1]["main/loss"], 3 * first)
+
+
+def test_one_tensor_in_two_places_is_not_traced_as_one():
+    game, eager = make(ema=fg.Ema(2, None)), make(ema=fg.Ema(2, None), compile=False)
+    state, batch = game.init(), torch.randn(4, 2)
+    shared = state.replace(ema={"generator": state.ema["generator"] | {"params": state.params["generator"]}})
+    state, _ = game.step(shared, batch)
+    fg.testing.assert_trees_close(game.step(state, batch), eager.step(state, batch), rtol=1e-5, atol=1e-6)
+
+
+def test_a_state_between_compiled_steps_behaves_as_any_other():
+    game, batch = make(), torch.randn(2, 4).T
+    for duplicate in (copy.copy, copy.deepcopy, lambda state: pickle.loads(pickle.dumps(state))):
+        state, _ = game.step(game.init(), batch)
+        twin = duplicate(state)
+        assert twin.step == 1
+        fg.testing.assert_trees_close(game.step(twin, batch), game.step(state, batch), rtol=0, atol=0)
