@@ -31,6 +31,10 @@ _DETACHED = (
 )
 
 
+class _NotScores(InputError):
+    """A fault that the other form of a penalty would not cure."""
+
+
 @dataclass
 class Scope:
     scale: Tensor | None = None
@@ -58,7 +62,8 @@ def opened(scope: Scope) -> Iterator[None]:
 
 
 def peak(gradients: Any) -> Tensor:
-    return torch.stack([leaf.detach().abs().amax().float() for leaf in tree.leaves(gradients)]).amax()
+    """The largest magnitude, which is NaN if any element is."""
+    return torch.stack([x.detach().abs().amax().float() for x in tree.leaves(gradients) if x.numel()]).amax()
 
 
 def rescale(peak: Tensor) -> Tensor:
@@ -126,12 +131,12 @@ def _measured_scale(pull: Callable[[Any], Any]) -> Tensor:
 
 def _scores(outputs: Any) -> Tensor:
     if not isinstance(outputs, Tensor):
-        raise InputError(
+        raise _NotScores(
             f"Expected a tensor of scores, but got a {type(outputs).__name__}. "
             "Say which output it is with funcgan.pick(module, index_or_key)."
         )
     if not outputs.requires_grad:
-        raise InputError(_DETACHED)
+        raise _NotScores(_DETACHED)
     return outputs
 
 
@@ -166,16 +171,14 @@ def _each(
         mapped = torch.func.vmap(
             torch.func.grad(score, has_aux=True),
             in_dims=(0, 0, None),
-            out_dims=(0, (0, None)),
             randomness="different",
         )
         try:
-            return mapped(inputs, args, scale)
-        except torch.OutOfMemoryError:
+            gradients, (outputs, written) = mapped(inputs, args, scale)
+            return gradients, (outputs, _common_to_all_samples(written))
+        except (torch.OutOfMemoryError, _NotScores):
             raise
         except (RuntimeError, ValueError) as error:
-            if isinstance(error, InputError) and culprit(error) is None:
-                raise  # About the scores, not about this form.
             where = None if held and live is None else culprit(error)
             raise InputError(
                 f"per_sample=True cannot be used with {where or 'this critic'}: {str(error).rstrip('.')}. "
@@ -193,6 +196,13 @@ def _each(
         for name, buffer in live.named_buffers():
             buffer.data.copy_(held[-1][name])  # Through .data: an earlier pass may have saved this buffer.
     return outputs, gradients, scale
+
+
+def _common_to_all_samples(buffers: Any) -> Any:
+    for path, rows in tree.named_leaves(buffers).items():
+        if len(rows) > 1 and rows.stride(0):  # vmap expands what does not depend on the sample.
+            raise InputError(f"The buffer {path.split('/')[-1]!r} is updated from the whole batch.")
+    return tree.map(lambda rows: rows[0], buffers)
 
 
 def _undistributed(live: nn.Module) -> nn.Module:

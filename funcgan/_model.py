@@ -13,7 +13,7 @@ from funcgan import tree
 from funcgan._modules import layers
 from funcgan._modules.blame import Caller, culprit
 from funcgan._modules.checkpointing import no_recomputation
-from funcgan._modules.copying import private_copy, slots, submodules, unwrap
+from funcgan._modules.copying import copy_and_tensors, private_copy, slots, submodules, unwrap
 from funcgan._modules.draws import KeyedDraws
 from funcgan.errors import InputError
 
@@ -81,7 +81,7 @@ class Model:
         _refuse_unusable(module)
         self._label = f"Net {name!r}" if name else type(module).__name__
         self._source = unwrap(module)
-        self._template = private_copy(module)
+        self._template, self._held = copy_and_tensors(module)
         named = slots(self._template, buffers=False)
         self._param_slots = _canonical_names(named)
         self._buffer_slots = _canonical_names(slots(self._template, buffers=True))
@@ -183,15 +183,22 @@ class Model:
             raise InputError(
                 f"{self._label}, given {given or 'no tensor'}, failed in {where}: {error}"
             ) from error
-        if self._selector is not None and not method:
-            outputs = _select(outputs, self._selector)
+        outputs = outputs if method else self._picked(outputs)
         return outputs, {name: tensors[f"net.{name}"].detach() for name in buffers}
+
+    def _picked(self, outputs: Any) -> Any:
+        return outputs if self._selector is None else _select(outputs, self._selector)
+
+    def _wrapped(self, module: nn.Module) -> nn.Module:
+        """`module`, under the same `pick` as this model's."""
+        return module if self._selector is None else pick(module, self._selector)
 
     def _caller(self, training: bool) -> Caller:
         # functional_call swaps tensors in place, so threads cannot share a module.
         callers = vars(self._local).setdefault("callers", {})
         if training not in callers:
-            private = private_copy(self._template)
+            # Tensors are shared: one cannot be deep-copied while tracing, or inside a transform.
+            private = private_copy(self._template, self._held)
             if not (training and private.training):
                 private.train(training)
             layers.substitute(private)

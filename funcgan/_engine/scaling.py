@@ -8,7 +8,8 @@ from funcgan import _inner
 Scales = dict[str, Tensor]
 
 GROWTH_INTERVAL = 250  # Each doubling can cost one skipped update, so at most 0.4% are skipped.
-MIN_SCALE, MAX_LOSS_SCALE = 2.0**-14, 2.0**40
+MIN_SCALE, MAX_LOSS_SCALE = 2.0**-14, 2.0**48
+_STARVED_PEAK = 16.0
 
 
 def init(device: torch.device) -> Scales:
@@ -21,25 +22,30 @@ def init(device: torch.device) -> Scales:
     }
 
 
-def adjust(scales: Scales, finite: Tensor, peak: Tensor | None) -> Scales:
-    """The scales after an update. `peak` is the largest element of its scaled inner gradients, if any."""
+def adjust(scales: Scales, finite: Tensor, peak: Tensor | None, outer_peak: Tensor) -> Scales:
+    """The scales after an update.
+
+    `peak` is the largest element of its scaled inner gradients, if any; `outer_peak` is that of its
+    parameters' unscaled gradients.
+    """
     new = dict(scales, skipped=scales["skipped"] + ~finite)
-    loss_overflowed = ~finite
+    streak = torch.where(finite, scales["streak"] + 1, 0)
+    loss_overflowed, grow = ~finite, streak >= GROWTH_INTERVAL
+    growth = torch.where(grow, 2.0, 1.0)
     if peak is not None:
         inner_finite = peak.isfinite()
         loss_overflowed = loss_overflowed & inner_finite  # An inner overflow spoils the outer gradient too.
-        # A hidden layer can overflow while the peak is still low, so growth pauses after an overflow.
-        factor = _inner.rescale(peak)
-        factor = torch.where(scales["inner_wait"] > 0, factor.clamp(max=1), factor.clamp(max=256))
+        # A hidden layer can overflow while the peak is still low, so quick growth pauses after an overflow.
+        free = finite & (scales["inner_wait"] == 0)
+        factor = _inner.rescale(peak).clamp(max=torch.where(free, 256.0, 1.0))
         new["inner"] = (scales["inner"] * torch.where(inner_finite, factor, 0.25)).clamp(
             MIN_SCALE, _inner.MAX_SCALE
         )
-        new["inner_wait"] = torch.where(
-            inner_finite, (scales["inner_wait"] - 1).clamp_min(0), GROWTH_INTERVAL
-        )
-    streak = torch.where(finite, scales["streak"] + 1, 0)
-    grow = streak >= GROWTH_INTERVAL
-    factor = torch.where(loss_overflowed, 0.5, torch.where(grow, 2.0, 1.0)).float()
+        new["inner_wait"] = torch.where(finite, (scales["inner_wait"] - 1).clamp_min(0), GROWTH_INTERVAL)
+        # The gradient of a tiny penalty is tinier still, and would be zero for thousands of updates.
+        starved = free & (scales["inner"] > 1) & (outer_peak * scales["loss"] < _STARVED_PEAK)
+        growth = torch.where(starved, 4.0, growth)
+    factor = torch.where(loss_overflowed, 0.5, growth).float()
     new["loss"] = (scales["loss"] * factor).clamp(MIN_SCALE, MAX_LOSS_SCALE)
     new["streak"] = torch.where(grow, 0, streak)
     return new

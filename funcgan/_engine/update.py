@@ -147,9 +147,10 @@ def apply(rules: Rules, phase: Phase, state: State, outcome: Outcome, shard: Ten
     logs = outcome.logs
     if phase.name in state.scales:
         losses = [value for name, value in logs.items() if name == "loss" or name.endswith("_loss")]
-        watched = tree.leaves((outcome.gradients, outcome.variables, outcome.peak, losses))
-        finite = torch.stack([leaf.isfinite().all() for leaf in (state.key, *watched)]).all()
-        scales = scaling.adjust(state.scales[phase.name], finite, outcome.peak)
+        outer_peak = _inner.peak((outcome.gradients, torch.zeros_like(state.key)))
+        watched = tree.leaves((outer_peak, outcome.variables, outcome.peak, losses))
+        finite = torch.stack([leaf.isfinite().all() for leaf in watched]).all()
+        scales = scaling.adjust(state.scales[phase.name], finite, outcome.peak, outer_peak)
         new = tree.map(lambda new, old: old if new is old else torch.where(finite, new, old), new, state)
         new = new.replace(scales=state.scales | {phase.name: scales})
         logs = logs | {"skipped": (~finite).float(), "loss_scale": scales["loss"]}

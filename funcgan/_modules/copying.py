@@ -62,13 +62,20 @@ def _holds_module(cell: types.CellType, inside: set[int]) -> bool:
 
 def private_copy(module: nn.Module, tensors: dict[int, Tensor] | None = None) -> nn.Module:
     """A deep copy that shares parameters and buffers with `module`, or takes `tensors[id(original)]`."""
+    return copy_and_tensors(module, tensors)[0]
+
+
+def copy_and_tensors(
+    module: nn.Module, tensors: dict[int, Tensor] | None = None
+) -> tuple[nn.Module, dict[int, Tensor]]:
+    """`private_copy`, and by id every tensor that the copy holds, in plain attributes and lists too."""
     module = unwrap(module)
     memo: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     memo.update(tensors or {})
     for layer in module.modules():
         # Hook-style spectral and weight norm leave a computed weight behind, which deepcopy refuses.
         for value in vars(layer).values():
-            if isinstance(value, Tensor) and not value.is_leaf:
+            if isinstance(value, Tensor) and not value.is_leaf and id(value) not in memo:
                 memo[id(value)] = value.detach().clone()
 
     # deepcopy shares functions, so a lambda over `self` would go on calling the user's own layers.
@@ -98,4 +105,4 @@ def private_copy(module: nn.Module, tensors: dict[int, Tensor] | None = None) ->
         ) from error
     for cell, content in rebound:
         cell.cell_contents = copy.deepcopy(content, memo)
-    return result
+    return result, {id(value): value for value in memo.values() if isinstance(value, Tensor)}

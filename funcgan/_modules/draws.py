@@ -15,11 +15,16 @@ T = TypeVar("T")
 Arguments = dict[str, Any]
 
 
+def _dtype(arguments: Arguments, default: torch.dtype) -> torch.dtype:
+    given = arguments.get("dtype")  # A schema gives its own default as an integer.
+    return given if isinstance(given, torch.dtype) else default
+
+
 def _like(arguments: Arguments, default: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of a factory's result, or of a `*_like` or in-place op's."""
     if "self" in arguments:
-        return arguments["self"].shape, arguments.get("dtype") or arguments["self"].dtype
-    return arguments["size"], arguments.get("dtype") or default
+        return arguments["self"].shape, _dtype(arguments, arguments["self"].dtype)
+    return arguments["size"], _dtype(arguments, default)
 
 
 def _uniform(key: Tensor, arguments: Arguments) -> Tensor:
@@ -86,7 +91,7 @@ _SAMPLERS: dict[str, Callable[[Tensor, Arguments], Any]] = {
     "multinomial": _multinomial,
     "native_dropout": _dropout,
     "rrelu_with_noise": _rrelu,
-    "randperm": lambda key, given: random.permutation(key, given["n"]).to(given["dtype"] or torch.int64),
+    "randperm": lambda key, given: random.permutation(key, given["n"]).to(_dtype(given, torch.int64)),
 }
 
 
@@ -124,7 +129,7 @@ class KeyedDraws(TorchDispatchMode):
         target = arguments["self"] if name.endswith("_") else arguments.get("out")
         if target is not None:
             return target.copy_(drawn)
-        return drawn.to(arguments["device"] or "cpu") if "size" in arguments else drawn
+        return drawn.to(arguments["device"] or "cpu") if {"size", "n"} & arguments.keys() else drawn
 
 
 class DrawRouter:

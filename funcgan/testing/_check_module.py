@@ -1,0 +1,209 @@
+"""Holds a user's module, inside the engine, to plain autograd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgan import Context, Game, Model, Phase, Player, State, optim, penalties, random, tree
+from funcgan._modules.checkpointing import no_recomputation
+from funcgan._modules.draws import KeyedDraws
+from funcgan._modules.switches import plain_attention
+from funcgan._packing import pack, unpack
+from funcgan.errors import InputError
+
+_STEPS, _RATE, _TOLERANCE = 2, 1e-3, 1e-7
+Inputs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one route did. `error` is relative to plain autograd's update; `problem` says why it did not run."""
+
+    error: float | None = None
+    problem: str | None = None
+
+    @property
+    def exact(self) -> bool:
+        return self.error is not None and self.error < _TOLERANCE
+
+    def __str__(self) -> str:
+        if self.error is None:
+            return f"unavailable: {self.problem}"
+        return f"{'exact' if self.exact else 'DIFFERS'} (relative error {self.error:.1e})"
+
+
+@dataclass(frozen=True)
+class ModuleReport:
+    """What `check_module` found."""
+
+    name: str
+    eager: Finding
+    traced: Finding
+    per_sample: Finding
+    mixes_samples: bool
+    draws_noise: bool
+
+    def __str__(self) -> str:
+        rows = {
+            "eager": self.eager,
+            "traced": self.traced,
+            "per_sample": self.per_sample,
+            "mixes samples": "yes: use per_sample=False" if self.mixes_samples else "no",
+            "draws noise": "yes: from the key" if self.draws_noise else "no",
+        }
+        title = f"{self.name} under a gradient penalty, against plain autograd in float64"
+        return "\n".join([title, *(f"  {label:<14} {value}" for label, value in rows.items())])
+
+
+def _rows(outputs: Any, count: int) -> Tensor:
+    """(N, ...): every floating-point output that has a row for each sample."""
+    found = [x for x in tree.leaves(outputs) if x.is_floating_point() and x.shape[:1] == (count,)]
+    if not found:
+        raise InputError(
+            f"The module returns no floating-point tensor with a first axis of {count} samples. "
+            "Say which output to check with funcgan.pick(module, index_or_key)."
+        )
+    return torch.cat([x.reshape(count, -1) for x in found], 1)
+
+
+def _plain_r1(critic: Callable[..., Tensor], first: Any, *, args: Inputs) -> Tensor:
+    first = tree.map(lambda x: x.detach().requires_grad_(), first)
+    scores = critic(tree.map(torch.clone, first), *args)
+    found = torch.autograd.grad(scores.sum(), tree.leaves(first), create_graph=True, materialize_grads=True)
+    return torch.stack([gradient.square().sum() for gradient in found]).sum() / len(scores)
+
+
+def _loss(net: Any, inputs: Inputs, key: Tensor, r1: Callable[..., Tensor], **form: bool) -> Tensor:
+    def critic(*args: Any) -> Tensor:
+        # The sine keeps outputs whose sum is constant, such as a norm layer's, from hiding an error.
+        return _rows(net(*tree.map(torch.clone, args)), len(tree.leaves(args)[0])).sin().mean(1)
+
+    with KeyedDraws(lambda: key):  # The same noise on every route.
+        value = critic(*inputs).mean()
+        if all(leaf.is_floating_point() for leaf in tree.leaves(inputs[0])):
+            value = value + r1(critic, inputs[0], args=inputs[1:], **form)
+    return value
+
+
+def _plain_steps(model: Model, inputs: Inputs, key: Tensor) -> tuple[Any, Any]:
+    net = model.module(*model.init())
+    if not net.training:
+        net.train()
+    optimizer = torch.optim.SGD(net.parameters(), _RATE)
+    for _ in range(_STEPS):
+        optimizer.zero_grad()
+        with plain_attention(), no_recomputation():
+            _loss(lambda *args: model._picked(net(*args)), inputs, key, _plain_r1).backward()
+        optimizer.step()
+    return tree.map(Tensor.detach, (dict(net.named_parameters()), dict(net.named_buffers())))
+
+
+def _traced_step(game: Game, state: State, batch: Any) -> Callable[[State, Any], tuple[State, Any]]:
+    """The graph that would be compiled, interpreted: Inductor would take many times as long."""
+    from funcgan._compiler import passes, trace
+
+    clock = (torch.zeros_like(state.key), torch.zeros_like(state.key))
+    layout, example = pack((state, batch, *clock))
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        return pack(game._stages[0].traced(*unpack((layout, list(tensors))))[0])[1]
+
+    try:
+        graph, constants = trace.trace(flat, example)
+        graph = trace.functionalize(graph, [*example, *constants])
+    except Exception as error:
+        raise InputError(f"{trace.explain(error)}. It would run eagerly.") from error
+    passes.run([*passes.GENERAL, *passes.for_device(state.key.device)], graph)
+    result = pack(state)[0]
+    return lambda state, batch: (unpack((result, graph(*pack((state, batch, *clock))[1], *constants))), {})
+
+
+def _engine_steps(module: nn.Module, inputs: Inputs, key: Tensor, route: str) -> tuple[Any, Any]:
+    def loss(ctx: Context, batch: Any) -> dict[str, Tensor]:
+        return {"module": _loss(ctx.net("module"), *batch, penalties.r1, per_sample=route == "per_sample")}
+
+    players, phases = {"module": Player("module", optim.sgd(_RATE))}, [Phase("check", loss, "module")]
+    game = Game({"module": module}, players, phases, compile=False, distributed=False)
+    state = game.init()
+    step = _traced_step(game, state, (inputs, key)) if route == "traced" else game.step
+    for _ in range(_STEPS):
+        state, _info = step(state, (inputs, key))
+    return state.params["module"], state.buffers["module"]
+
+
+def _error(found: Any, expected: Any, start: Any) -> float:
+    """The worse of the parameters' and the buffers' errors, each relative to how far they moved."""
+    errors = [torch.zeros(())]
+    for ours, theirs, old in zip(found, expected, start, strict=True):
+        if ours:
+            gaps = [[_gap(side[name], theirs[name]) for name in theirs] for side in (ours, old)]
+            errors.append((tree.global_norm(gaps[0]) / tree.global_norm(gaps[1]).clamp_min(1e-7)).cpu())
+    return torch.stack(errors).max().item()
+
+
+def _gap(first: Tensor, second: Tensor) -> Tensor:
+    return torch.where(first == second, 0, first.double() - second.double())  # A mask may hold -inf.
+
+
+def _probe(model: Model, inputs: Inputs, key: Tensor) -> tuple[bool, bool]:
+    """Whether the first sample's output depends on the other samples, and on the key."""
+    params, buffers = model.init()
+
+    def jitter(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.roll(1, 0)
+        return tensor * (1 + random.uniform(key, tensor.shape)) + 0.01 * random.uniform(key, tensor.shape)
+
+    # Off the initial weights: a gate that starts at zero would hide both.
+    params = tree.map(jitter, params)
+
+    def rows(inputs: Inputs, key: Tensor) -> Tensor:
+        with torch.no_grad():
+            return _rows(model.apply(params, buffers, *inputs, key=key)[0], len(tree.leaves(inputs)[0]))
+
+    base = rows(inputs, key)
+    others_changed = tree.map(lambda x: torch.cat([x[:1], jitter(x)[1:]]), inputs)
+    mixes = not torch.allclose(base[0], rows(others_changed, key)[0], rtol=1e-10, atol=1e-12)
+    return mixes, not torch.equal(base, rows(inputs, random.fold_in(key, 0)))
+
+
+def _in_float64(module: nn.Module) -> nn.Module:
+    model = Model(module)
+    return model._wrapped(model.module(*model.init()).double())
+
+
+def check_module(module: nn.Module, *example_inputs: Any) -> ModuleReport:
+    """Trains float64 copies of `module` for two steps under an R1 penalty, and prints how each route did.
+
+    Every example input has a first axis of two or more samples. The penalty is on the first input, if that
+    is floating-point. `module` is not changed.
+    """
+    sizes = {leaf.shape[:1] for leaf in tree.leaves(example_inputs)}
+    if len(sizes) != 1 or sizes.pop() < (2,):
+        raise InputError("check_module needs example inputs that share a first axis of two or more samples.")
+    module = _in_float64(module)
+    model = Model(module)
+    inputs = tree.map(lambda x: x.detach().double() if x.is_floating_point() else x, example_inputs)
+    key = random.key(0, tree.leaves(inputs)[0].device)
+    mixes, draws = _probe(model, inputs, key)
+    expected: list[Any] = []
+
+    def finding(route: str) -> Finding:
+        try:
+            found = _engine_steps(module, inputs, key, route)
+        except InputError as error:
+            return Finding(problem=str(error))
+        if not expected:
+            expected.extend(_plain_steps(model, inputs, key))
+        result = Finding(_error(found, expected, model.init()))
+        if route == "per_sample" and draws and not mixes and not result.exact:
+            return Finding(problem="it runs, but draws its noise in another order, so it was not compared.")
+        return result
+
+    routes = [finding(route) for route in ("eager", "traced", "per_sample")]
+    report = ModuleReport(type(model._source).__name__, routes[0], routes[1], routes[2], mixes, draws)
+    print(report)
+    return report

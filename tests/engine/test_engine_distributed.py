@@ -1,0 +1,132 @@
+"""Two real processes on loopback, started once; and accumulation over micro-batches."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from engine import two_ranks
+from engine.plain import mlp, randn, train
+
+import funcgan as fg
+from funcgan.testing import assert_finite, assert_trees_close
+
+both_routes = pytest.mark.parametrize("route", ["eager", "traced"])
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    shared["PYTHONPATH"] = os.pathsep.join(map(str, (TESTS, TESTS.parent)))
+    processes = []
+    try:
+        for rank in "01":
+            with open(folder / f"{rank}.log", "w") as log:
+                command = [sys.executable, "-m", "engine.two_ranks", folder]
+                processes.append(subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=log))
+        codes = [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    logs = [(folder / f"{rank}.log").read_text() for rank in "01"]
+    assert all((folder / f"{rank}.pt").exists() for rank in "01"), "\n".join(log[-3000:] for log in logs)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"], codes, logs
+
+
+@pytest.fixture
+def results(launch):
+    return launch[0][0]
+
+
+def test_in_every_scenario_the_ranks_hold_the_same_bits(launch):
+    assert_trees_close(*launch[0], atol=0)
+
+
+@both_routes
+@pytest.mark.parametrize("name", two_ranks.JOINED)
+def test_two_ranks_equal_one_on_the_joined_batch(results, name, route):
+    options = two_ranks.JOINED[name] | {"accumulate": 1, "compile": False}
+    assert_trees_close(results[name, route], two_ranks.carried_noise_run(**options), atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["compiled", "wrapped"])
+def test_really_compiled_or_wrapped_in_ddp(results, name):
+    assert_trees_close(results[name], two_ranks.tiny_run(False), atol=1e-12)
+
+
+@both_routes
+def test_when_one_rank_overflows_both_skip(results, route):
+    before, skipped, after = results["one_overflow", route]
+    assert [state.scales["p"]["skipped"] for state in (before, skipped, after)] == [0, 1, 1]
+    assert_trees_close(skipped.replace(scales=before.scales, step=before.step), before, atol=0)
+    assert after.optimizers["net"]["count"] == 2
+
+
+def test_stylegan2s_path_mean_is_over_all_ranks(results):
+    path_mean, mean_length, last = results["stylegan2", "eager"]
+    assert_trees_close(path_mean, 0.01 * mean_length, rtol=1e-12)
+    assert_finite(last)
+    assert_trees_close(results["stylegan2", "traced"][2], last, atol=1e-8)
+
+
+@both_routes
+def test_ranks_draw_different_noise(results, route):
+    assert len({value.item() for value in results["noise", route].values()}) == 5
+
+
+@both_routes
+def test_a_phase_takes_one_collective_for_each_dtype(results, route):
+    assert results["collectives_in_a_step", route] == 2  # Floats, and BatchNorm's integer counters.
+
+
+def test_a_penalty_in_the_users_own_ddp_autocast_and_scaler_loop(results):
+    expected = two_ranks.own_loop(False)
+    for found in results["own_loop"]:
+        assert 0 < (found - expected).norm() / expected.norm() < 0.01
+
+
+def test_a_rank_that_leaves_ends_the_other_with_an_error(launch):
+    _, codes, logs = launch
+    assert codes == [1, 0] and "Connection" in logs[0]
+
+
+@pytest.mark.parametrize("pieces", [2, 3, 20])
+def test_accumulation_equals_the_full_batch(pieces, compile):
+    found = two_ranks.carried_noise_run(accumulate=pieces, compile=compile)
+    assert_trees_close(found, two_ranks.carried_noise_run(compile=False), atol=1e-10)
+
+
+def test_micro_batches_are_small_draw_apart_and_advance_buffers():
+    def loss(ctx, x):
+        seen.append((len(x), ctx.uniform().item()))
+        return ctx.net("net")(x).sin().mean()
+
+    seen = []
+    game = two_ranks.solo(mlp(2, 3, 1, norm=True), loss, accumulate=3, compile=False)
+    state, _ = train(game, randn(2, 7, 2))
+    assert [size for size, _ in seen] == [3, 2, 2] * 2 and len({draw for _, draw in seen}) == 6
+    assert state.buffers["net"]["1.num_batches_tracked"] == 6
+
+
+def test_one_overflowing_micro_batch_skips_the_update(compile):
+    def loss(ctx, x):
+        return ctx.net("net")(x).mean()
+
+    game = two_ranks.solo(mlp(1, 1).float(), loss, accumulate=2, precision="fp16", compile=compile)
+    for rows in ([[1e9], [1.0]], [[1.0], [1e9]]):
+        state, info = train(game, [torch.tensor(rows)])
+        assert info["p/skipped"] == 1
+        assert_trees_close(state.params, game.init().params, atol=0)
+
+
+def test_without_a_launcher_there_is_one_rank():
+    assert fg.distributed.init("cpu") == torch.device("cpu")
+    assert (fg.distributed.rank(), fg.distributed.world_size()) == (0, 1)

@@ -1,0 +1,180 @@
+"""Run by test_engine_distributed.py as each of two ranks. Saves what each scenario gave."""
+
+import sys
+from functools import partial
+from unittest import mock
+
+import torch
+from engine.plain import F64, adam, mlp, randn, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import funcgan as fg
+
+
+def carried_noise_game(*, norm=False, unroll=False, **options):
+    """WGAN-GP on batches of (real, latents, mix), with a running mean as a variable."""
+    nets = {"generator": mlp(3, 4, 2, norm=norm), "critic": mlp(2, 4, 1, norm=norm)}
+    if fg.distributed.world_size() > 1:
+        nets = {name: nn.SyncBatchNorm.convert_sync_batchnorm(net) for name, net in nets.items()}
+
+    def critic_loss(ctx, batch):
+        real, latents, mix = batch
+        critic, fake = ctx.net("critic"), ctx.net("generator")(latents)
+        distance = critic(real).mean() - critic(fake).mean()
+        ctx.set("distance", 0.9 * ctx.variable("distance") + 0.1 * distance)
+        return {"critic": 10 * fg.penalties.gradient_penalty(critic, real, fake, mix) - distance}
+
+    def generator_loss(ctx, batch):
+        ctx = ctx.ahead(critic_loss, batch, "critic") if unroll else ctx
+        return {"generator": -ctx.net("critic")(ctx.net("generator")(batch[1])).sin().mean()}
+
+    players = {name: fg.Player(name, adam()) for name in nets}
+    phases = [fg.Phase("critic", critic_loss, "critic"), fg.Phase("generator", generator_loss, "generator")]
+    return fg.Game(
+        nets, players, phases, variables={"distance": 0.0}, ema={"generator": fg.Ema(2)}, **options
+    )
+
+
+def carried_noise_run(**options):
+    """The same in one process and in two, where each rank takes half of every batch."""
+    torch.manual_seed(0)
+    batches = [(randn(10, 2), randn(10, 3), torch.rand(10, dtype=F64)) for _ in range(3)]
+    own = fg.tree.map(lambda x: x.chunk(fg.distributed.world_size())[fg.distributed.rank()], batches)
+    torch.manual_seed(fg.distributed.rank())  # Rank 0's weights and seed must win.
+    game = carried_noise_game(**options)
+    return train(game, own, game.init(fg.distributed.rank()))
+
+
+JOINED = {
+    "plain": {},
+    "synchronised": {"norm": True},
+    "unrolled": {"unroll": True},
+    "accumulated": {"accumulate": 2},
+}
+
+
+def solo(net, loss, **options):
+    phase = fg.Phase("p", lambda ctx, x: {"net": loss(ctx, x)}, "net")
+    return fg.Game({"net": net}, {"net": fg.Player("net", adam())}, [phase], **options)
+
+
+def one_overflow(compile):
+    net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+
+    def loss(ctx, x):
+        return x[0, 0] * ctx.net("net")(x[1:]).sin().mean() + fg.penalties.r1(ctx.net("net"), x[1:])
+
+    game, x = solo(net, loss, precision="fp16", compile=compile), torch.randn(6, 2)
+    before, _ = train(game, [x])
+    spoiled = x.clone()
+    spoiled[0, 0] = 1e9 if fg.distributed.rank() == 1 else 1.0
+    skipped, _ = game.step(before, spoiled)
+    return before, skipped, game.step(skipped, x)[0]
+
+
+def stylegan2(compile):
+    synthesis = nn.Sequential(nn.Flatten(), mlp(4, 3, 4), nn.Dropout(0.2), nn.Unflatten(1, (1, 2, 2)))
+    critic, augment = (
+        nn.Sequential(nn.Flatten(), mlp(4, 3, 1)),
+        fg.recipes.Augment(target=0.0, kinds=("flip",)),
+    )
+    options = {"num_layers": 2, "style_size": 2, "augment": augment, "compile": compile}
+    game = fg.recipes.stylegan2(mlp(2, 2), synthesis, critic, (2,), **options)
+    first, info = game.step(game.init(), randn(4, 1, 2, 2))
+    return first.variables["path_mean"], info["path_length/length"], train(game, randn(16, 4, 1, 2, 2), first)
+
+
+def noise(compile):
+    """Each rank logs its draws in a slot of its own."""
+
+    def loss(ctx, x):
+        for source, draw in (("key", ctx.uniform()), ("module", torch.rand(()))):
+            ctx.log(**{f"{source}{rank}": draw * x[rank] for rank in range(2)})
+        return ctx.net("net")(x).sum()
+
+    return train(solo(mlp(2, 1), loss, compile=compile), [torch.eye(2, dtype=F64)[fg.distributed.rank()]])[1]
+
+
+def renormed_embedding(compile):
+    game = solo(nn.Embedding(2, 9, max_norm=0.1), lambda ctx, x: ctx.net("net")(x).sum(), compile=compile)
+    return train(game, [torch.tensor([fg.distributed.rank()])])[0]
+
+
+def collectives_in_a_step(compile):
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    calls, x = [], randn(4, 2)
+    game = solo(mlp(*[2] * 8, norm=True), lambda ctx, x: fg.penalties.r1(ctx.net("net"), x), compile=compile)
+    state, _ = train(game, [x])
+    with Counter():
+        game.step(state, x)
+    return sum("all_reduce" in name for name in calls)
+
+
+def own_loop(per_sample):
+    """A user's DDP, autocast and GradScaler around the stand-alone penalty. Gives the last gradients."""
+    torch.manual_seed(0)
+    critic = nn.Sequential(nn.Linear(2, 8), nn.LayerNorm(8), nn.Softplus(), nn.Linear(8, 1))
+    real, fake, mix = torch.randn(8, 2), torch.randn(8, 2), torch.rand(8)
+    ranks = fg.distributed.world_size()
+    real, fake, mix = (x.chunk(ranks)[fg.distributed.rank()] for x in (real, fake, mix))
+    critic = DistributedDataParallel(critic) if ranks > 1 else critic
+    optimizer, scaler = (
+        torch.optim.SGD(critic.parameters(), 0.0),
+        torch.amp.GradScaler("cpu", enabled=ranks > 1),
+    )
+    for _ in range(10):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16, enabled=ranks > 1):
+            penalty = fg.penalties.gradient_penalty(critic, real, fake, mix, per_sample=per_sample)
+            loss = critic(fake).mean() - critic(real).mean() + 10 * penalty
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return torch.cat([param.grad.flatten() for param in critic.parameters()])
+
+
+def tiny_run(compile, wrap=lambda net: net):
+    torch.manual_seed(0)
+    game = solo(wrap(mlp(2, 2, 1)), lambda ctx, x: fg.penalties.r1(ctx.net("net"), x), compile=compile)
+    return train(game, randn(2, 4, 2).chunk(fg.distributed.world_size(), 1)[fg.distributed.rank()])
+
+
+def interpret(graph, inputs, variant, lower):
+    module, used, sources = lower()
+    return (lambda tensors: module(*tensors)), used, sources
+
+
+def main(folder):
+    from funcgan._compiler import inductor
+
+    fg.distributed.init("cpu", timeout=120)
+    rank, results = fg.distributed.rank(), {}
+    scenarios = {name: partial(carried_noise_run, **options) for name, options in JOINED.items()}
+    scenarios |= {
+        f.__name__: f for f in (one_overflow, stylegan2, noise, renormed_embedding, collectives_in_a_step)
+    }
+    for route, compile in (("eager", False), ("traced", "require")):
+        with mock.patch.object(inductor, "compile_graph", interpret):
+            for name, scenario in scenarios.items():
+                torch.manual_seed(rank)
+                results[name, route] = scenario(compile=compile)
+    results["own_loop"] = [own_loop(per_sample) for per_sample in (False, True)]
+    results["wrapped"] = tiny_run(False, DistributedDataParallel)
+    results["compiled"] = tiny_run("require")
+    torch.save(results, f"{folder}/{rank}.pt")
+
+    # Last of all, rank 1 leaves. Rank 0 must fail rather than wait.
+    game = solo(mlp(2, 1), lambda ctx, x: ctx.net("net")(x).mean(), compile=False)
+    state = game.init()
+    if rank == 0:
+        game.step(state, randn(2, 2))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
