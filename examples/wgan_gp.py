@@ -9,7 +9,7 @@ import funcgan as fg
 TOYS = ("ring", "grid", "swissroll")
 
 
-@fg.cli.command(data="digits", steps=40_000, batch_size=64)
+@fg.cli.command(data="digits", steps=30_000, batch_size=64)
 def main(
     run: fg.cli.Run,
     n_critic: Annotated[int, Option(help="Critic updates for each of the generator's.")] = 5,

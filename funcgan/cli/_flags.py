@@ -25,15 +25,10 @@ class Flags:
     ] = "digits"
     steps: Annotated[int, _flag("Steps in all. A larger number extends a run.", min=1)] = 10_000
     batch_size: Annotated[int, _flag("Samples in a batch, over all processes.", min=1)] = 64
-    seed: Annotated[
-        int,
-        _flag("Sets the weights, the noise and the order of the data.", min=0, max=2**63 - 1, metavar="INT"),
-    ] = 0
+    seed: Annotated[int, _flag("Sets the weights, the noise and the order of the data.")] = 0
     out: Annotated[Path, _flag("The run folder. A run that is there is resumed.")] = Path("runs")
     device: Annotated[Any, _flag("auto, cpu, cuda, cuda:1 and so on.", parser=str, metavar="NAME")] = "auto"
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], _flag("Of the forward and backward passes.")] = (
-        "fp32"
-    )
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _flag("Parameters stay in fp32.")] = "fp32"
     compile: Annotated[bool, _flag("Compile the step.")] = True
     accumulate: Annotated[int, _flag("Micro-batches in a batch, to save memory.", min=1)] = 1
     init_from: Annotated[Path | None, _flag("Start from the weights alone of another run.")] = None

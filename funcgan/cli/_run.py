@@ -33,7 +33,7 @@ class Run(Flags):
         self.device = distributed.init(self.device)
         self.horizon = _ranks.on_first(self._first_steps, distributed.world_size())
         self._loaded: dict[str, dict[str, Any]] = {}
-        torch.manual_seed(self.seed)
+        torch.manual_seed(self.seed % 2**64)
 
     @property
     def is_first(self) -> bool:

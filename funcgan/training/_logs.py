@@ -1,5 +1,6 @@
 """metrics.jsonl, and its copy for TensorBoard."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -17,13 +18,15 @@ class Log:
         self._path = folder / "metrics.jsonl"
         self._board = _board(folder / "tensorboard", last_step) if tensorboard else None
         self.rows, size = read(self._path, last_step)
-        with _files.writing(self._path), open(self._path, "ab") as file:
-            file.truncate(size)
+        with _files.writing(self._path):
+            self._file = self._path.open("ab")
+            self._file.truncate(size)
 
     def append(self, row: Row) -> None:
         self.rows.append(row)
-        with _files.writing(self._path), open(self._path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        with _files.writing(self._path):
+            self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.flush()
         if self._board is not None:
             for name, value in row.items():
                 if name != "step" and isinstance(value, int | float):
@@ -31,12 +34,14 @@ class Log:
 
     def sync(self) -> None:
         """Called before a save, so that a checkpoint is never ahead of its log."""
-        with _files.writing(self._path), open(self._path, "ab") as file:
-            os.fsync(file.fileno())
+        with _files.writing(self._path):
+            os.fsync(self._file.fileno())
         if self._board is not None:
             self._board.flush()
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # Only a row whose failure was reported can be left to write.
+            self._file.close()
         if self._board is not None:
             self._board.close()
 
