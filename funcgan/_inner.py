@@ -42,10 +42,11 @@ class Scope:
     buffers: list[dict[str, Any]] = field(default_factory=list)  # Of each open context; rewritten in place.
 
     def unscale(self, scaled: Any) -> Any:
-        if self.scale is None or not tree.leaves(scaled):
+        scale = self.scale
+        if scale is None or not tree.leaves(scaled):
             return scaled
         self.peaks.append(peak(scaled))
-        return tree.map(lambda gradient: widen(gradient) / self.scale, scaled)
+        return tree.map(lambda gradient: widen(gradient) / scale, scaled)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("funcgan_scope", default=None)
@@ -140,10 +141,14 @@ def _scores(outputs: Any) -> Tensor:
     return outputs
 
 
-class _NoBatchStatistics(TorchFunctionMode):
+class OneSample(TorchFunctionMode):
+    """Refuses what goes wrong under `vmap(grad)` with no error of its own."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.batch_norm and kwargs["training"]:
             raise InputError("Train-mode BatchNorm mixes samples, so one sample has no gradient of its own.")
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise InputError("An assignment to .data cannot run under vmap.")  # It would crash the process.
         return function(*args, **(kwargs or {}))
 
 
@@ -157,7 +162,7 @@ def _each(
 
     def score(sample: Any, extra: Any, scale: Any) -> tuple[Tensor, Any]:
         batch = tree.map(lambda x: x.unsqueeze(0).clone(), (sample, *extra))
-        with _NoBatchStatistics():
+        with OneSample():
             if live is None:
                 outputs = function(*batch)
             else:

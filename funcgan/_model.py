@@ -37,7 +37,8 @@ def _select(outputs: Any, selector: Selector) -> Any:
 class _Picked(nn.Module):
     def __init__(self, module: nn.Module, selector: Selector) -> None:
         super().__init__()
-        self.module, self.selector = module, selector
+        self.module = module
+        self.selector: Selector = selector
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _select(self.module(*args, **kwargs), self.selector)

@@ -65,7 +65,7 @@ def jacobian_norms(
         return torch.func.vmap(pullback)(directions)[0]
 
     keys = None if key is None else torch.stack(random.split(key, len(inputs)))
-    with switches.plain_attention():
+    with switches.plain_attention(), _inner.OneSample():
         mapped = torch.func.vmap(jacobian_rows, (0, None if key is None else 0), randomness="different")
         return sample_norms(mapped(inputs, keys))
 
@@ -76,7 +76,8 @@ def parameter_gradients(loss: Callable[[Any, Any], Tensor], params: Any, batch: 
     def sample_loss(params: Any, sample: Any) -> Tensor:
         return loss(params, tree.map(lambda leaf: leaf.unsqueeze(0), sample))
 
-    return torch.func.vmap(torch.func.grad(sample_loss), (None, 0), randomness="different")(params, batch)
+    with _inner.OneSample():
+        return torch.func.vmap(torch.func.grad(sample_loss), (None, 0), randomness="different")(params, batch)
 
 
 def reverse_gradient(inputs: Tensor, strength: float | Tensor = 1.0) -> Tensor:

@@ -97,7 +97,7 @@ def dragan(
     per_sample: bool = False,
     scale: float | Tensor | None = None,
 ) -> Tensor:
-    """`gradient_penalty` between `real` and `real + 0.5 * std(real) * noise`; `noise` is uniform, as `real`."""
+    """`gradient_penalty` between `real` and `real + 0.5 * std(real) * noise`; `noise` is uniform."""
     _same_shape("real", real, "noise", noise)
     nearby = real + 0.5 * real.detach().std(correction=0) * noise
     return gradient_penalty(

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from funcgan import _checks, _collectives, _inner, optim, random, tree
 from funcgan._engine.parts import Losses, LossFunction, Rules, names
 from funcgan._engine.state import State
 from funcgan._modules.half import Fp32Statistics, widen
+from funcgan._modules.norms import PlainNorms
 from funcgan.errors import InputError
 
 
@@ -158,9 +159,9 @@ class Context:
             for net, trained in self._rules.trained(player, self._own_params).items():
                 # New nodes, so that each gradient is a partial derivative at this step alone.
                 trial._params[net] = self._params[net] | tree.map(_inner.watched, trained)
-        found = trial._gradients(
-            loss(trial, batch), players, self._scope.scale, create_graph=differentiable, last=False
-        )
+        with PlainNorms() if differentiable else nullcontext():
+            losses = loss(trial, batch)
+        found = trial._gradients(losses, players, self._scope.scale, create_graph=differentiable, last=False)
         found = self._scope.unscale(found)
         if self._rules.world_size > 1:
             found = tree.map(lambda total: total / self._rules.world_size, _collectives.total_tree(found))

@@ -209,8 +209,8 @@ def _placement(copies: Any, precision: str) -> tuple[torch.device, torch.dtype]:
     dtypes = {p.dtype for params, _ in copies.values() for p in params.values() if p.is_floating_point()}
     if len(dtypes) > 1 or (precision != "fp32" and dtypes != {torch.float32}):
         raise InputError(
-            f"The nets' parameters are {' and '.join(sorted(map(str, dtypes)))}, with precision={precision!r}. "
-            "Call .float() on each net: mixed precision keeps its parameters in fp32."
+            f"The nets' parameters are {' and '.join(sorted(map(str, dtypes)))}, with "
+            f"precision={precision!r}. Call .float() on each net: mixed precision keeps fp32 parameters."
         )
     return devices.pop(), dtypes.pop()
 

@@ -24,7 +24,7 @@ def _always_keyed(function: Callable[[], Any], key: Callable[[], Tensor], device
 
 
 class PhaseStage:
-    """`run` and `compiled` both take (state, batch, step, shard), the latter packed, and give (state, info)."""
+    """`run` and `compiled` take (state, batch, step, shard), the latter packed, and give (state, info)."""
 
     def __init__(self, rules: Rules, phase: Phase, index: int, pieces: int, compiler: Compiler) -> None:
         self.name, self._phase, self._rules, self._pieces = phase.name, phase, rules, pieces

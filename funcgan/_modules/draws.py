@@ -44,7 +44,8 @@ def _normal(key: Tensor, arguments: Arguments) -> Tensor:
 
 def _bernoulli(key: Tensor, arguments: Arguments) -> Tensor:
     like = arguments["self"]
-    return random.bernoulli(key, like.shape, arguments.get("p", like)).to(like.dtype)
+    chance: Any = arguments.get("p", like)
+    return random.bernoulli(key, like.shape, chance).to(like.dtype)
 
 
 def _randint(key: Tensor, arguments: Arguments) -> Tensor:

@@ -32,7 +32,8 @@ def check_labels(labels: Tensor, count: int, classes: int) -> None:
     values = labels.cpu().numpy()
     if values.min() < 0 or values.max() >= classes:
         raise InputError(
-            f"Labels run from {values.min()} to {values.max()}, but {classes} classes mean 0 to {classes - 1}."
+            f"Labels run from {values.min()} to {values.max()}, but {classes} classes mean "
+            f"0 to {classes - 1}."
         )
 
 
@@ -70,6 +71,6 @@ def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ..
     values = real.detach().float().cpu().numpy()
     if _ends_in_tanh(fake) and abs(values).max() > _FAR_OUTSIDE_TANH:
         raise InputError(
-            f"The batch runs from {values.min():g} to {values.max():g}, but the generator ends in tanh and makes "
-            "-1 to 1. Scale the data to [-1, 1]: for 0..255 pixels, batch / 127.5 - 1."
+            f"The batch runs from {values.min():g} to {values.max():g}, but the generator ends in tanh "
+            "and makes -1 to 1. Scale the data to [-1, 1]: for 0..255 pixels, batch / 127.5 - 1."
         )

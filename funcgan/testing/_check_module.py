@@ -20,7 +20,7 @@ Inputs = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Finding:
-    """How one route did. `error` is relative to plain autograd's update; `problem` says why it did not run."""
+    """How one route did. `error` is relative to plain autograd's update; `problem` is why there is none."""
 
     error: float | None = None
     problem: str | None = None
@@ -123,7 +123,8 @@ def _traced_step(game: Game, state: State, batch: Any) -> Callable[[State, Any],
 
 def _engine_steps(module: nn.Module, inputs: Inputs, key: Tensor, route: str) -> tuple[Any, Any]:
     def loss(ctx: Context, batch: Any) -> dict[str, Tensor]:
-        return {"module": _loss(ctx.net("module"), *batch, penalties.r1, per_sample=route == "per_sample")}
+        net, per_sample = ctx.net("module"), route == "per_sample"
+        return {"module": _loss(net, batch[0], batch[1], penalties.r1, per_sample=per_sample)}
 
     players, phases = {"module": Player("module", optim.sgd(_RATE))}, [Phase("check", loss, "module")]
     game = Game({"module": module}, players, phases, compile=False, distributed=False)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import contextmanager
+from itertools import pairwise
 from unittest import mock
 
 import torch
@@ -17,7 +18,7 @@ EPS = 1e-4
 
 def mlp(*sizes, norm=False):
     layers = []
-    for inputs, outputs in zip(sizes, sizes[1:-1], strict=False):
+    for inputs, outputs in pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), *([nn.BatchNorm1d(outputs)] if norm else []), nn.Tanh()]
     return nn.Sequential(*layers, nn.Linear(*sizes[-2:])).double()
 

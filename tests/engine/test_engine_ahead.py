@@ -1,10 +1,11 @@
 """Differentiating through updates, and two games with closed-form trajectories."""
 
+import copy
 import math
 
 import pytest
 import torch
-from engine.plain import F64, mlp, randn, train
+from engine.plain import F64, descend, mlp, randn, slopes, train
 from torch import nn
 
 import funcgan as fg
@@ -55,6 +56,47 @@ def test_the_gradient_through_updates_equals_finite_differences(name, learner, c
     slope = sum((gradient[key] * direction[key]).sum() for key in direction)
     assert abs(slope) > 1e-5
     assert_trees_close(slope, (value(1e-6) - value(-1e-6)) / 2e-6, rtol=1e-5)
+
+
+NORMS = {
+    "batch": lambda: nn.BatchNorm1d(2),
+    "instance": lambda: nn.InstanceNorm1d(2, affine=True),
+    "layer": lambda: nn.LayerNorm(3),
+    "group": lambda: nn.GroupNorm(1, 2),
+    "weight": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_unrolling_a_penalty_through_a_norm_layer_equals_finite_differences(norm, compile):
+    """This is a third derivative, which torch's own kernels get wrong."""
+    layers = nn.Linear(2, 6), nn.Unflatten(1, (2, 3)), NORMS[norm](), nn.Flatten(), nn.Tanh(), nn.Linear(6, 1)
+    critic, x = nn.Sequential(*layers).double(), randn(5, 2)
+
+    def response(ctx, x):
+        return {"critic": fg.penalties.r2(ctx.net("critic"), ctx.net("generator")(x))}
+
+    def loss(ctx, x):
+        return {"generator": ctx.ahead(response, x, "critic").net("critic")(x).sin().mean()}
+
+    nets = {"generator": mlp(2, 2), "critic": critic}
+    players = {name: fg.Player(name, optim.sgd(1.0)) for name in nets}
+    game = fg.Game(nets, players, [fg.Phase("p", loss, "generator")], compile=compile)
+    state = game.init()
+    old, new = state.params["generator"], game.step(state, x)[0].params["generator"]
+    gradient = fg.tree.map(torch.sub, old, new)
+    size = fg.tree.global_norm(gradient)
+
+    def value(shift):
+        moved = fg.tree.map(lambda param, g: param + shift * g / size, old, gradient)
+        return game.step(state.replace(params=state.params | {"generator": moved}), x)[1]["p/loss"]
+
+    assert_trees_close(size, (value(1e-5) - value(-1e-5)) / 2e-5, rtol=1e-6)
+    adapted = copy.deepcopy(critic)
+    descend(
+        (torch.optim.SGD(adapted.parameters(), 1.0), slopes(adapted, nets["generator"](x)).square().mean())
+    )
+    assert_trees_close(value(0), adapted(x).sin().mean(), atol=1e-12)
 
 
 class Point(nn.Module):

@@ -62,7 +62,7 @@ def torch_lacks(error):
 @pytest.mark.parametrize("name", zoo.INDEPENDENT)
 def test_exact_on_every_route(name):
     try:
-        assert_exact(critic_with(zoo.INDEPENDENT[name]()), [EAGER, TRACED, PER_SAMPLE, TRACED | PER_SAMPLE])
+        assert_exact(critic_with(zoo.INDEPENDENT[name]()), [EAGER, TRACED, PER_SAMPLE])
     except InputError as error:
         if torch_lacks(error):
             pytest.skip(str(error))
@@ -82,8 +82,23 @@ def test_what_cannot_be_traced_says_where_and_runs_eagerly(name):
     critic = critic_with(zoo.EAGER_ONLY[name]())
     with pytest.raises(CompileError, match=r"'1\b"):
         train(game_of(critic, "require"), batches())
+    if name != "counter in Python":
+        with pytest.raises(InputError, match="Use per_sample=False"):
+            train(game_of(critic, per_sample=True), batches())
     with pytest.warns(FuncganWarning, match="runs eagerly"):
         assert_exact(critic, [EAGER, {"compile": True}])
+
+
+@pytest.mark.parametrize(
+    "name", ["group, layer and RMS norm", "spectral norm, hook", "Function with setup_context"]
+)
+def test_the_per_sample_form_traces(name):
+    assert_exact(critic_with(zoo.INDEPENDENT[name]()), [TRACED | PER_SAMPLE])
+
+
+def test_jacobian_norms_refuse_an_assignment_to_data():
+    with pytest.raises(InputError, match=r"assignment to \.data"):
+        fg.jacobians.jacobian_norms(critic_with(zoo.HandWrittenSpectralNorm(zoo.conv())), batches()[0])
 
 
 def test_pythons_random_is_not_baked_in():

@@ -176,7 +176,8 @@ def test_an_overflow_is_skipped_whole_and_its_scale_backs_off(compile):
 
 
 def test_overflows_with_a_real_compile():
-    check_skips(overflowing_game("require"), OVERFLOWS)
+    """Inductor keeps fused steps in fp32, so these gains overflow that too."""
+    check_skips(overflowing_game("require"), [((1.0, 1e38), "loss"), ((torch.inf, 1.0), "inner")])
 
 
 def test_the_loss_scale_grows_after_clean_updates(traced):
