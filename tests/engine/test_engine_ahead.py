@@ -23,8 +23,8 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("learner", ["outer", "inner"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_gradient_through_updates_equals_finite_differences(name, learner, compile):
+@pytest.mark.parametrize(("name", "mode"), [*((name, False) for name in OPTIMIZERS), ("adam", "require")])
+def test_the_gradient_through_updates_equals_finite_differences(name, learner, mode, traced):
     """The outer net shapes the inner one's loss; the inner net's own gradient is as in meta-learning."""
 
     def response(ctx, x):
@@ -44,7 +44,7 @@ def test_the_gradient_through_updates_equals_finite_differences(name, learner, c
     player = "reader" if learner == "outer" else "mover"
     players = {"reader": fg.Player("outer", recorded), "mover": fg.Player("inner", recorded)}
     nets = {"outer": mlp(2, 2), "inner": mlp(2, 1)}
-    game, x = fg.Game(nets, players, [fg.Phase("p", loss, player)], compile=compile), randn(5, 2)
+    game, x = fg.Game(nets, players, [fg.Phase("p", loss, player)], compile=mode), randn(5, 2)
     state, _ = train(game, [x])  # Moments that are not zero.
     direction = fg.tree.map(torch.randn_like, state.params[learner])
 
