@@ -78,7 +78,8 @@ class Model:
             )
         self._selector: Selector | None = None
         if isinstance(module, _Picked):
-            module, self._selector = module.module, module.selector
+            self._selector = module.selector
+            module = module.module
         _refuse_unusable(module)
         self._label = f"Net {name!r}" if name else type(module).__name__
         self._source = unwrap(module)
