@@ -12,14 +12,13 @@ import measure
 import torch
 import typer
 from by_hand import N_CRITIC
-from routes import ByHand, Funcgan, check_same, flat, recorded_draws
+from routes import NEVER, ByHand, Funcgan, check_same, flat, recorded_draws
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import STANDARD, WORKLOADS, Workload, build
 
 import funcgan as fg
 
 LOOP, COMPILED, EAGER = "loop", "compiled", "eager"
-NEVER = 10**9  # As n_critic: a step is then the critic's update alone.
 
 
 def useful_flops(workload: Workload) -> float:
@@ -83,7 +82,7 @@ def run(workload: Workload, device: torch.device, precision: str, peers: bool, r
     cycles = {name: route.cycle for name, route in (others | ours).items()}
     result: dict[str, Any] = {"workload": workload.title, "batch": workload.batch_size, "errors": errors}
     if workload.style:
-        result["phases"] = phase_rows(main, others[LOOP], device)
+        result["phases"] = main.phases_beside(others[LOOP])
         result["cycle"] = summarized(measure.interleaved(cycles, device, max(3, rounds // 2)))
     else:
         result["cycle"] = summarized(measure.interleaved(cycles, device, rounds))
@@ -107,22 +106,6 @@ def run(workload: Workload, device: torch.device, precision: str, peers: bool, r
     result["peak_mb"] = {name: measure.peak_megabytes(task, device) for name, task in tasks.items()}
     result["state_mb"] = flat(main.state).numel() * 4 / 1e6
     return result
-
-
-def phase_rows(ours: Funcgan, theirs: ByHand, device: torch.device) -> list[dict[str, Any]]:
-    phases = {name: functools.partial(update, theirs.real) for name, update in theirs.loop.phases().items()}
-    loop = {name: min(times) for name, times in measure.interleaved(phases, device, 3).items()}
-    own = fg.profile(ours.game, ours.state, ours.real, repeats=5)
-    return [
-        {
-            "phase": name,
-            "loop ms": 1e3 * loop[name],
-            "compiled ms": 1e3 * own[name],
-            "speed-up": loop[name] / own[name],
-            "multiple of the generator phase": own[name] / own["generator"],
-        }
-        for name in own
-    ]
 
 
 def report(results: list[dict[str, Any]]) -> None:

@@ -1,10 +1,13 @@
 """The ways of training one workload, and the check that they all compute the same update."""
 
+import functools
+import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import measure
 import torch
 from by_hand import N_CRITIC, StyleLoop, WganLoop
 from torch import Tensor
@@ -12,6 +15,7 @@ from workloads import Workload, build
 
 import funcgan as fg
 
+NEVER = 10**9  # As n_critic: a step is then the critic's update alone.
 Update = dict[str, tuple[Tensor, Tensor]]  # By net: the change in its parameters, and Adam's first moment.
 
 
@@ -55,6 +59,26 @@ class Funcgan:
             net: (flat(params) - flat(start.params[net]), flat(self.state.optimizers[net]["mean"]))
             for net, params in self.state.params.items()
         }
+
+    def phases_beside(self, theirs: "ByHand") -> list[dict[str, Any]]:
+        phases = {
+            name: functools.partial(update, theirs.real) for name, update in theirs.loop.phases().items()
+        }
+        loop = {
+            name: statistics.median(times)
+            for name, times in measure.interleaved(phases, self.real.device, 5).items()
+        }
+        own = fg.profile(self.game, self.state, self.real, repeats=5)
+        return [
+            {
+                "phase": name,
+                "loop ms": 1e3 * loop[name],
+                "compiled ms": 1e3 * own[name],
+                "speed-up": loop[name] / own[name],
+                "multiple of the generator phase": own[name] / own["generator"],
+            }
+            for name in own
+        ]
 
 
 class ByHand:

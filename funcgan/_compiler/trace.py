@@ -24,8 +24,6 @@ aten = torch.ops.aten
 
 # These write running statistics without declaring it, so a graph would lose the write.
 _UNDECLARED_WRITES = [aten.native_batch_norm, aten.cudnn_batch_norm, aten._native_batch_norm_legit]
-# These take their operands' memory layout on trust, and passes change layouts.
-_LAYOUT_BOUND = [aten.native_group_norm, aten.native_group_norm_backward]
 
 
 class _DataAssignment(TorchFunctionMode):
@@ -62,7 +60,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.Gr
             return function(*flat)
 
     with torch.inference_mode(False):
-        graph = record(run, inputs, decomposition_table=get_decompositions(_UNDECLARED_WRITES + _LAYOUT_BOUND))
+        graph = record(run, inputs, decomposition_table=get_decompositions(_UNDECLARED_WRITES))
     if _host_random_state() != before:
         raise CompileError(
             "it draws from Python's or NumPy's random generator, and a graph would repeat that one draw; "

@@ -30,7 +30,7 @@ class Runner:
     ) -> None:
         self._stages, self._check, self._compile, self._rank = stages, check, compile, rank
         self._routes: dict[Layout, _Route] = {}
-        self._compiled_kinds: set[Any] = set()
+        self._first_of_kind: dict[Any, Layout] = {}
         self._strays = 0  # In a row; -1 once the user has been told.
 
     def step(self, state: State, batch: Any) -> tuple[State, Info]:
@@ -70,11 +70,9 @@ class Runner:
         _check_tensors(batch, device)
         self._check(state, batch)
         kind = (layout.structure, *(entry[1:] for entry in layout.entries if isinstance(entry, Slot)))
-        compiled = self._compile and kind not in self._compiled_kinds
-        self._compiled_kinds.add(kind)
+        compiled = self._compile and self._first_of_kind.setdefault(kind, layout) is layout
         shard = torch.scalar_tensor(self._rank, dtype=torch.int64, device=device)
-        self._routes[layout] = _Route(compiled, device, pack(shard))
-        return self._routes[layout]
+        return self._routes.setdefault(layout, _Route(compiled, device, pack(shard)))
 
     def _note_stray(self) -> None:
         if self._compile and self._strays >= 0:

@@ -20,12 +20,14 @@ from funcgan._packing import pack, unpack
 
 device = torch.device("cuda:0")
 generator, critic = fg.nets.default_pair((1, 16, 16), 4, width=4)
-game = fg.recipes.wgan_gp(generator, critic, (4,), precision="fp16", ema=fg.Ema(), augment=fg.recipes.Augment(target=0.6))
+options = {"precision": "fp16", "ema": fg.Ema(), "augment": fg.recipes.Augment(target=0.6)}
+game = fg.recipes.wgan_gp(generator, critic, (4,), **options)
 layout, tensors = pack((game.init(), torch.zeros(4, 1, 16, 16), torch.tensor(0), torch.tensor(0)))
 with FakeTensorMode():
     inputs = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in tensors]
 for stage in game._stages:
-    graph, constants = trace.trace(lambda *flat: fg.tree.leaves(stage.traced(*unpack((layout, flat)))), inputs)
+    run = lambda *flat: fg.tree.leaves(stage.traced(*unpack((layout, flat))))
+    graph, constants = trace.trace(run, inputs)
     values = fg.tree.leaves([node.meta.get("val") for node in graph.graph.nodes])
     print(stage.name, len(constants), sorted({value.device.type for value in values}))
 """

@@ -15,7 +15,14 @@ from funcgan._compiler.lowerings import matmul
 aten = torch.ops.aten
 ALL = (*passes.GENERAL, *passes.CPU)
 ACTIVATIONS = st.sampled_from([nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.SiLU, nn.Hardtanh, nn.PReLU, nn.Identity])
-NORMS = st.sampled_from([nn.Identity, nn.BatchNorm2d, lambda width: nn.InstanceNorm2d(width, affine=True)])
+NORMS = st.sampled_from(
+    [
+        nn.Identity,
+        nn.BatchNorm2d,
+        lambda width: nn.GroupNorm(2, width),
+        lambda width: nn.InstanceNorm2d(width, affine=True),
+    ]
+)
 
 
 @st.composite
@@ -95,6 +102,8 @@ def mlp_like():
 @settings(max_examples=20)
 @given(convolutional() | dense())
 @example(dcgan_like())
+@example(((3, 5, 5), [nn.Conv2d(3, 6, 1), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 1), nn.Flatten()]))
+@example(((3, 5, 5), [nn.Conv2d(3, 6, 3), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 3), nn.Flatten()]))
 @example(((6, 7, 8), [nn.ConvTranspose2d(6, 3, (3, 4), 2, (1, 0), (1, 0)), nn.Tanh(), nn.Flatten()]))
 def test_each_pass_alone_and_all_together_keep_the_gradients(architecture):
     untouched, inputs, expected = penalty_graph(*architecture)
@@ -114,6 +123,12 @@ def test_each_pass_alone_and_all_together_keep_the_gradients(architecture):
         ("share", mlp_like, [aten.addmm.default], -3),
         ("merge_products", mlp_like, [aten.mm.default], -4),
         ("weight_gradients", dcgan_like, [aten.convolution.default], -2),
+        (
+            "pointwise_convolutions",
+            lambda: ((3, 4, 4), [nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Flatten()]),
+            [aten.convolution.default],
+            -4,
+        ),
         ("thin_convolutions", dcgan_like, [aten.mm.default], +1),
     ],
 )

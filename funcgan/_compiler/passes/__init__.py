@@ -6,8 +6,17 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
+from funcgan._compiler.passes import layouts
+
 GENERAL = ("tidy", "fold_zeros", "share", "merge_products")
-CPU = ("weight_gradients", "thin_convolutions", "channels_last", "inline_products", "hoist")
+CPU = (
+    "weight_gradients",
+    "pointwise_convolutions",
+    "thin_convolutions",
+    "channels_last",
+    "inline_products",
+    "hoist",
+)
 CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/cuda.py tries them.
 
 disabled: set[str] = set()  # For the benchmark that shows what each pass, or "norms", gains.
@@ -15,11 +24,12 @@ disabled: set[str] = set()  # For the benchmark that shows what each pass, or "n
 
 def run(names: Iterable[str], module: fx.GraphModule) -> None:
     """The pass "tidy" must have run before any other pass."""
-    if any("as_strided" in str(node.target) or "view_as_" in str(node.target) for node in module.graph.nodes):
-        return  # Such a graph's values depend on its memory layouts, which most passes change.
-    for name in names:
-        if name not in disabled:
-            importlib.import_module(f"{__name__}.{name}").run(module)
+    if layouts.reads_strides(module):
+        return
+    with layouts.kept(module):
+        for name in names:
+            if name not in disabled:
+                importlib.import_module(f"{__name__}.{name}").run(module)
     module.recompile()
 
 

@@ -1,0 +1,94 @@
+"""Clusters images or the rows of a table with ClusterGAN. Labels, if there are any, only score the result."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from torch import Tensor, nn
+from typer import Option
+
+import funcgan as fg
+
+
+@torch.no_grad()
+def encode(encoder: nn.Module, rows: Tensor, clusters: int) -> np.ndarray:
+    """Each row's normal latents, then its cluster probabilities."""
+    device = next(encoder.parameters()).device
+    encoded = torch.cat([encoder.eval()(part.to(device)).cpu() for part in rows.split(512)])
+    return torch.cat([encoded[:, :-clusters], encoded[:, -clusters:].softmax(1)], 1).numpy()
+
+
+def draw(rows: np.ndarray, colourings: dict[str, Any]) -> Figure:
+    points = PCA(2, random_state=0).fit_transform(rows) if rows.shape[1] > 2 else rows[:, [0, -1]]
+    figure = Figure(figsize=(4 * len(colourings), 4), layout="constrained")
+    for index, (title, groups) in enumerate(colourings.items(), 1):
+        axes = figure.add_subplot(1, len(colourings), index, title=title, xticks=[], yticks=[])
+        axes.scatter(*points.T, c=groups, s=4, cmap="tab10" if max(groups) < 10 else "tab20")
+    figure.suptitle("The data's first two principal components")
+    return figure
+
+
+@fg.cli.command(data="digits", steps=60_000, batch_size=64, log_every=1000, save_every=20_000)
+def main(
+    run: fg.cli.Run,
+    clusters: Annotated[int, Option(min=2)] = 10,
+    loss: Literal["wgan-gp", "bce"] = "wgan-gp",
+    order: Literal["alternating", "simultaneous"] = "alternating",
+    n_critic: Annotated[int | None, Option(help="By default 5 for alternating WGAN-GP, otherwise 1.")] = None,
+    latent_size: Annotated[int, Option(help="Normal latents, beside the one-hot cluster.")] = 5,
+    lr: Annotated[float, Option(help="Adam's first rate. It falls to a tenth.")] = 1e-3,
+    width: Annotated[int | None, Option(help="By default 256 for MLPs and 32 for a DCGAN.")] = None,
+) -> None:
+    data = run.load()
+    generator, critic = fg.nets.default_pair(data.shape, latent_size + clusters, width=width)
+    encoder_type = fg.nets.DCGANCritic if isinstance(critic, fg.nets.DCGANCritic) else fg.nets.MLPCritic
+    encoder = encoder_type(data.shape, outputs=latent_size + clusters, **({"width": width} if width else {}))
+    n_critic = n_critic or (5 if (loss, order) == ("wgan-gp", "alternating") else 1)
+
+    def adam(updates: int) -> fg.optim.Optimizer:
+        return fg.optim.adam(fg.schedules.linear(lr, lr / 10, max(1, updates)), (0.5, 0.9))
+
+    game = fg.recipes.cluster_gan(
+        generator.to(run.device),
+        critic.to(run.device),
+        encoder.to(run.device),
+        latent_shape=(latent_size,),
+        clusters=clusters,
+        loss=fg.losses.wasserstein if loss == "wgan-gp" else fg.losses.non_saturating,
+        order=order,
+        n_critic=n_critic,
+        generator_optimizer=adam(run.horizon // n_critic),
+        critic_optimizer=adam(run.horizon),
+        **run.game_options,
+    )
+    state = run.fit(game, fg.data.Batches(data, run.batch_size, seed=run.seed))
+    if not run.is_first:
+        return
+
+    # k-means is fitted on the training rows. The last split, the test split if there is one, is scored.
+    splits = {"clusters": data}
+    if run.split is None and "test" in fg.data.splits(run.data):
+        splits["clusters_test"] = run.load(split="test")
+    trained, on_encodings, on_raw = game.module(state, "encoder"), None, None
+    for name, split in splits.items():
+        rows = split.batch(range(len(split)))
+        encoded, raw = encode(trained, rows, clusters), rows.flatten(1).numpy()
+        on_encodings = on_encodings or KMeans(clusters, n_init=10, random_state=0).fit(encoded)
+        on_raw = on_raw or KMeans(clusters, n_init=10, random_state=run.seed % 2**32).fit(raw)
+        found = {"ClusterGAN": on_encodings.predict(encoded), "k-means on the raw data": on_raw.predict(raw)}
+        fg.data.write_table(
+            run.out / f"{name}.csv", {"row": range(len(split)), "cluster": found["ClusterGAN"]}
+        )
+    if split.labels is not None:
+        ours, baseline = (fg.metrics.clustering_scores(split.labels, groups) for groups in found.values())
+        run.summarize(**ours, **{f"kmeans_{name}": value for name, value in baseline.items()})
+        run.summarize(scored_on="the test split" if len(splits) > 1 else "the training rows")
+        found["Labels"] = split.labels.numpy()
+    draw(raw, found).savefig(run.out / "clusters.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""An unrolled GAN beside a plain one, on a ring of eight Gaussians."""
+
+from typing import Annotated
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from typer import Option
+
+import funcgan as fg
+
+TOY_SIGMA = 0.01
+
+
+def orthogonal(net: nn.Module, gain: float) -> nn.Module:
+    for layer in net.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, gain)
+            nn.init.zeros_(layer.bias)
+    return net
+
+
+@fg.cli.command(data="ring", steps=8000, batch_size=256)
+def main(
+    run: fg.cli.Run,
+    unroll: Annotated[int, Option(help="The critic's steps that the generator looks ahead.")] = 5,
+    plain: Annotated[bool, Option(help="Train a plain GAN too, in the sub-folder plain.")] = True,
+    latent_size: int = 256,
+    width: int = 128,
+    generator_lr: float = 1e-3,
+    critic_lr: float = 1e-4,
+) -> None:
+    data = run.load()
+    generator, critic = fg.nets.default_pair(data.shape, latent_size)
+    if len(data.shape) == 1:
+        generator = orthogonal(fg.nets.mlp([latent_size, width, width, *data.shape], activation=nn.Tanh), 1.4)
+        critic = orthogonal(fg.nets.mlp([*data.shape, width, width, 1], activation=nn.Tanh), 1.4)
+
+    samples = {}
+    for name, steps in ({"unrolled": unroll, "plain": 0} if plain else {"unrolled": unroll}).items():
+        game = fg.recipes.unrolled_gan(
+            generator.to(run.device),
+            critic.to(run.device),
+            latent_shape=(latent_size,),
+            unroll=steps,
+            generator_optimizer=fg.optim.adam(generator_lr, (0.5, 0.999)),
+            critic_optimizer=fg.optim.adam(critic_lr, (0.5, 0.999)),
+            ema=fg.Ema(half_life=100),
+            **run.game_options,
+        )
+        batches = fg.data.Batches(data, run.batch_size, seed=run.seed)
+        state = run.fit(game, batches, stage="plain" if name == "plain" else None)
+        samples[name] = game.sample(state, 2560).cpu()
+    if data.shape != (2,) or not run.is_first:
+        return
+
+    real = data.batch(range(len(data)))
+    titles = {name: name for name in samples}
+    if run.data in ("ring", "grid"):
+        centers = torch.stack([real[data.labels == mode].mean(0) for mode in range(len(data.classes))])
+        modes = {name: fg.metrics.covered_modes(fake, centers, TOY_SIGMA) for name, fake in samples.items()}
+        run.summarize(modes=modes["unrolled"], plain_modes=modes.get("plain"))
+        titles = {name: f"{name}: {count} of {len(centers)} modes" for name, count in modes.items()}
+    figure = Figure(figsize=(4 * len(samples), 4), layout="constrained")
+    for index, (name, fake) in enumerate(samples.items(), 1):
+        axes = figure.add_subplot(1, len(samples), index, title=titles[name], aspect="equal")
+        axes.scatter(*real[:2560].T, s=12, color="silver")
+        axes.scatter(*fake.T, s=2, alpha=0.4)
+    figure.savefig(run.out / "modes.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Lets passes change memory layouts freely, while an op that may rely on its operands' layout keeps it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from funcgan._compiler.passes.editing import aten, call
+
+_FORMATS = (torch.contiguous_format, torch.channels_last)
+# Beside the pointwise ops and views, and each also with the suffix _backward.
+_ANY_LAYOUT = {
+    *("mm", "bmm", "addmm", "convolution", "sum", "mean", "amax", "all", "var", "linalg_vector_norm"),
+    *("cat", "stack", "constant_pad_nd", "slice", "select", "gather", "scatter_add", "flip", "copy"),
+    *("avg_pool2d", "max_pool2d_with_indices", "upsample_nearest2d", "upsample_bilinear2d", "softplus"),
+    *("leaky_relu", "hardtanh", "_to_copy", "_unsafe_view", "masked_fill", "zeros_like", "ones_like"),
+    *("empty_like", "new_zeros", "new_ones", "new_empty", "new_full", "full_like"),
+}
+
+
+def reads_strides(module: fx.GraphModule) -> bool:
+    """Such a graph addresses memory itself, so no layout in it may change."""
+    return any(
+        "as_strided" in str(node.target) or "view_as_" in str(node.target) for node in module.graph.nodes
+    )
+
+
+def _may_rely_on_layout(target: Any) -> bool:
+    if not hasattr(target, "overloadpacket") or target.is_view or torch.Tag.pointwise in target.tags:
+        return False
+    return (
+        target.namespace != "aten"
+        or target.overloadpacket.__name__.removesuffix("_backward") not in _ANY_LAYOUT
+    )
+
+
+def _format(operand: Any) -> torch.memory_format | None:
+    fake = operand.meta.get("val") if isinstance(operand, fx.Node) else None
+    if not isinstance(fake, Tensor) or fake.numel() < 2:
+        return None
+    return next((form for form in _FORMATS if fake.is_contiguous(memory_format=form)), None)
+
+
+@contextmanager
+def kept(module: fx.GraphModule) -> Iterator[None]:
+    """Inductor drops each of the copies made here that turns out to change nothing."""
+    before = {
+        node: list(map(_format, node.args)) for node in module.graph.nodes if _may_rely_on_layout(node.target)
+    }
+    yield
+    for node in list(module.graph.nodes):
+        for index, form in enumerate(before.get(node, ())):
+            if form is not None:
+                with module.graph.inserting_before(node):
+                    node.update_arg(index, call(aten.clone.default, node.args[index], memory_format=form))
