@@ -51,7 +51,7 @@ def draw(features: dict[str, tuple[Tensor, Tensor]]) -> Figure:
     return figure
 
 
-@fg.cli.command(data="digits", steps=600, batch_size=64, size="28", channels=1)
+@fg.cli.command(data="digits", steps=1000, batch_size=64, size="28", channels=1)
 def main(
     run: fg.cli.Run,
     source: Annotated[str | None, Option(help="Labelled images. By default --data.")] = None,
@@ -61,6 +61,7 @@ def main(
     pretrain_steps: int = 1000,
     zoom: Annotated[float, Option(help="Log-range of the random zoom in pretraining; 0 for none.")] = 0.3,
     lr: float = 2e-4,
+    dann_strength: float = 0.1,
     score_on: Annotated[Literal["test", "train"], Option(help="Use train while tuning.")] = "test",
 ) -> None:
     labelled, unlabelled = run.load(source), run.load(target)
@@ -73,27 +74,29 @@ def main(
     sources = fg.data.Batches(source_images, run.batch_size, seed=run.seed)
     targets = fg.data.Batches(target_images, run.batch_size, seed=run.seed + 1)
 
-    # As in the paper, the features that are aligned are the logits, so the head has nothing to do.
-    encoder = nn.Sequential(fg.nets.lenet(labelled.shape), nn.Linear(500, classes)).to(run.device)
-    critic, head = fg.nets.mlp([classes, 500, 500, 1]).to(run.device), nn.Identity()
-    game = fg.recipes.classifier(nn.Sequential(RandomZoom(zoom), encoder), head, **run.game_options)
-    pretrained = game.module(run.fit(game, with_labels, steps=pretrain_steps, stage="source_only"), "encoder")
-    encoder = pretrained.get_submodule("1")
+    body = nn.Sequential(RandomZoom(zoom), fg.nets.lenet(labelled.shape)).to(run.device)
+    game = fg.recipes.classifier(body, nn.Linear(500, classes).to(run.device), **run.game_options)
+    state = run.fit(game, with_labels, steps=pretrain_steps, stage="source_only")
+    body, head = game.module(state, "encoder").get_submodule("1"), game.module(state, "head")
+    encoder = nn.Sequential(body, head)
 
-    # Each method starts from that encoder and that critic, with the same steps, batches and rate.
+    # Each method starts from that classifier, with the same steps, batches and rate. As in their papers,
+    # ADDA's critic sees the logits, and DANN's the features before them.
+    critic, wide_critic = (fg.nets.mlp([size, 500, 500, 1]).to(run.device) for size in (classes, 500))
     adam = fg.optim.adam(lr, (0.5, 0.999))
     options: dict = {"encoder_optimizer": adam, "critic_optimizer": adam, **run.game_options}
-    ramp = fg.schedules.sigmoid_ramp(1.0, run.horizon)
+    ramp = fg.schedules.sigmoid_ramp(dann_strength, run.horizon)
     games = {
         "gradient_reversal": fg.recipes.adda(encoder, critic, loss=fg.losses.minimax, **options),
-        "dann": fg.recipes.dann(encoder, critic, head, strength=ramp, **options),
+        "dann": fg.recipes.dann(body, wide_critic, head, strength=ramp, **options),
         "adda": fg.recipes.adda(encoder, critic, **options),
     }
-    encoders = {"source_only": encoder}
+    encoders: dict[str, nn.Module] = {"source_only": encoder}
     for name, game in games.items():
         batches = (with_labels if name == "dann" else sources, targets)
         state = run.fit(game, batches, stage=None if name == "adda" else name)
-        encoders[name] = game.module(state, "encoder")
+        parts = ("encoder", "head") if name == "dann" else ("encoder",)
+        encoders[name] = nn.Sequential(*(game.module(state, part) for part in parts))
     if not run.is_first:
         return
 

@@ -31,7 +31,7 @@ def draw(rows: np.ndarray, colourings: dict[str, Any]) -> Figure:
     return figure
 
 
-@fg.cli.command(data="digits", steps=60_000, batch_size=64, log_every=1000, save_every=20_000)
+@fg.cli.command(data="digits", steps=150_000, batch_size=64, log_every=1000, save_every=25_000)
 def main(
     run: fg.cli.Run,
     clusters: Annotated[int, Option(min=2)] = 10,
@@ -39,17 +39,22 @@ def main(
     order: Literal["alternating", "simultaneous"] = "alternating",
     n_critic: Annotated[int | None, Option(help="By default 5 for alternating WGAN-GP, otherwise 1.")] = None,
     latent_size: Annotated[int, Option(help="Normal latents, beside the one-hot cluster.")] = 5,
-    lr: Annotated[float, Option(help="Adam's first rate. It falls to a tenth.")] = 1e-3,
-    width: Annotated[int | None, Option(help="By default 256 for MLPs and 32 for a DCGAN.")] = None,
+    lr: Annotated[float, Option(help="The critic's first rate, and twice the generator's.")] = 1e-3,
+    penalty_weight: Annotated[float, Option(help="Of WGAN-GP's penalty.")] = 0.2,
+    latent_weight: Annotated[float, Option(help="Of the error in recovering the normal latents.")] = 10.0,
+    cluster_weight: Annotated[float, Option(help="Of the error in recovering the cluster.")] = 0.1,
+    width: Annotated[int, Option(help="Of an MLP's layers, or of a DCGAN's widest at 32 px.")] = 128,
 ) -> None:
     data = run.load()
+    convolutional = len(data.shape) == 3 and min(data.shape[1:]) >= 16
+    width = max(1, width // 4) if convolutional else width
     generator, critic = fg.nets.default_pair(data.shape, latent_size + clusters, width=width)
-    encoder_type = fg.nets.DCGANCritic if isinstance(critic, fg.nets.DCGANCritic) else fg.nets.MLPCritic
-    encoder = encoder_type(data.shape, outputs=latent_size + clusters, **({"width": width} if width else {}))
+    encoder_type = fg.nets.DCGANCritic if convolutional else fg.nets.MLPCritic
+    encoder = encoder_type(data.shape, outputs=latent_size + clusters, width=width)
     n_critic = n_critic or (5 if (loss, order) == ("wgan-gp", "alternating") else 1)
 
-    def adam(updates: int) -> fg.optim.Optimizer:
-        return fg.optim.adam(fg.schedules.linear(lr, lr / 10, max(1, updates)), (0.5, 0.9))
+    def adam(rate: float, updates: int) -> fg.optim.Optimizer:
+        return fg.optim.adam(fg.schedules.linear(rate, rate / 5, max(1, updates)), (0.5, 0.9))
 
     game = fg.recipes.cluster_gan(
         generator.to(run.device),
@@ -58,10 +63,13 @@ def main(
         latent_shape=(latent_size,),
         clusters=clusters,
         loss=fg.losses.wasserstein if loss == "wgan-gp" else fg.losses.non_saturating,
+        penalty_weight=penalty_weight if loss == "wgan-gp" else None,
+        latent_weight=latent_weight,
+        cluster_weight=cluster_weight,
         order=order,
         n_critic=n_critic,
-        generator_optimizer=adam(run.horizon // n_critic),
-        critic_optimizer=adam(run.horizon),
+        generator_optimizer=adam(lr / 2, run.horizon // n_critic),
+        critic_optimizer=adam(lr, run.horizon),
         **run.game_options,
     )
     state = run.fit(game, fg.data.Batches(data, run.batch_size, seed=run.seed))

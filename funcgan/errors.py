@@ -1,5 +1,7 @@
 """What funcgan raises and warns. Every message names the cause and the fix."""
 
+__all__ = ["CompileError", "DivergedError", "FuncganError", "FuncganWarning", "InputError"]
+
 
 class FuncganError(Exception):
     """Base of funcgan's errors. Scripts print these without a traceback."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from funcgan._modules.blame import innermost
+from funcgan._modules.draws import DispatchMode
 from funcgan.errors import InputError
 
 
@@ -47,7 +47,7 @@ def refuse_once_differentiable(outputs: Tensor, inputs: list[Tensor]) -> None:
             )
 
 
-class _Finder(TorchDispatchMode):
+class _Finder(DispatchMode):
     def __init__(self, operation: str) -> None:
         super().__init__()
         self._operation = operation

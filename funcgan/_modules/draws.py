@@ -96,7 +96,13 @@ _SAMPLERS: dict[str, Callable[[Tensor, Arguments], Any]] = {
 }
 
 
-class KeyedDraws(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports Dynamo, which costs an eager run seconds.
+
+
+class KeyedDraws(DispatchMode):
     """While active, the n-th random op draws from `fold_in(key(), n)`.
 
     A dispatch mode, because a function mode misses the dropout inside `MultiheadAttention`.
@@ -106,10 +112,6 @@ class KeyedDraws(TorchDispatchMode):
         super().__init__()
         self._key = key
         self.count = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports Dynamo, which costs an eager run seconds.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,7 +8,7 @@ from funcgan.errors import InputError
 from funcgan.nets._checks import check_counts
 
 
-def lenet(shape: Sequence[int], features: int = 500, *, dropout: float = 0.0) -> nn.Sequential:
+def lenet(shape: Sequence[int], features: int = 500) -> nn.Sequential:
     """Images (N, *shape) -> features (N, features), through two 5×5 convolutions with max pooling."""
     if len(shape) != 3 or min(shape[1:]) < 16:
         raise InputError(f"LeNet takes (C, H, W) images with sides of 16 or more, not {shape}. Resize them.")
@@ -17,5 +17,5 @@ def lenet(shape: Sequence[int], features: int = 500, *, dropout: float = 0.0) ->
     return nn.Sequential(
         *(nn.Conv2d(shape[0], 20, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Flatten(), nn.Dropout(dropout), nn.Linear(50 * height * width, features), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(50 * height * width, features), nn.ReLU()),
     )

@@ -1,0 +1,87 @@
+"""Reproduces the table in docs/results.md by running the examples, seed after seed.
+
+`--data` is a folder that holds `pendigits/` (pendigits.tra and .tes), `mnist/` (the four idx files) and
+`usps.npz` (x_train, y_train, x_test, y_test). Runs that are finished are not repeated.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import measure
+import typer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None]]]:
+    """Each one's command, and the figures that it gives, with the published value where there is one."""
+
+    def adda(source: str, sources: int, target: str, targets: int) -> list[Any]:
+        counts = ["--source-count", sources, "--target-count", targets]
+        return ["adda.py", "--source", data / source, "--target", data / target, *counts]
+
+    clustering = {"purity": 0.764, "nmi": 0.734, "ari": 0.634, "accuracy": None}
+    return {
+        "pendigits": (
+            ["cluster_gan.py", "--data", data / "pendigits", "--label", -1],
+            clustering | {f"kmeans_{name}": None for name in clustering},
+        ),
+        "mnist-usps": (
+            adda("mnist", 2000, "usps.npz", 1800),
+            {"source_only": 0.752, "gradient_reversal": None, "dann": 0.771, "adda": 0.894},
+        ),
+        "usps-mnist": (
+            adda("usps.npz", 1800, "mnist", 2000),
+            {"source_only": 0.571, "gradient_reversal": None, "dann": 0.730, "adda": 0.901},
+        ),
+        "ring": (["unrolled_gan.py"], {"modes": 8, "plain_modes": None}),
+    }
+
+
+def summary(command: list[Any], seed: int, folder: Path) -> dict[str, Any]:
+    done = folder / "result.json"
+    if not done.exists():
+        words = [sys.executable, EXAMPLES / command[0], *command[1:], "--seed", seed, "--out", folder]
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        process = subprocess.run(list(map(str, words)), env=env, capture_output=True, text=True)
+        if process.returncode:
+            raise SystemExit(f"{folder.name} failed: {process.stderr[-1000:]}")
+        done.write_text((folder / "summary.json").read_text())
+        print(f"Finished {folder}", flush=True)
+    return json.loads(done.read_text())
+
+
+def main(
+    data: Annotated[Path, typer.Option(help="The folder of data sets.")],
+    only: Annotated[list[str] | None, typer.Argument(help="pendigits, mnist-usps, usps-mnist, ring.")] = None,
+    seeds: Annotated[int, typer.Option(min=2)] = 5,
+    jobs: Annotated[int, typer.Option(min=1, help="Runs side by side, of one thread each.")] = 2,
+    out: Path = Path("runs/results"),
+) -> None:
+    known = experiments(data)
+    if unknown := set(only or ()) - set(known):
+        raise typer.BadParameter(f"No experiment {sorted(unknown)}. Choose from: {', '.join(known)}.")
+    rows = []
+    for name in only or known:
+        command, figures = known[name]
+        with ThreadPoolExecutor(jobs) as pool:
+            pending = [pool.submit(summary, command, seed, out / f"{name}-{seed}") for seed in range(seeds)]
+        for figure, published in figures.items():
+            values = [run.result()[figure] for run in pending]
+            spread = f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}"
+            each = " ".join(f"{value:.3g}" for value in values)
+            rows.append(
+                {"run": name, "figure": figure, "mean ± std": spread, "published": published, "seeds": each}
+            )
+    measure.print_table(rows)
+    measure.save(out / "results.json", rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,108 @@
+"""The public names and signatures as text. `python tests/public_api.py` rewrites docs/api.md."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import funcgan as fg
+from funcgan.recipes._options import GameOptions, GeneratorOptions
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+INTRO = """# API reference
+
+Every public name, with `import funcgan as fg`. `help()` gives each one's full text and types. Anything that
+is not listed here is private. A recipe's default optimisers are in [recipes](recipes.md).
+"""
+
+
+def _default(value):
+    if isinstance(value, fg.losses.Loss):
+        return next(f"losses.{name}" for name in fg.losses.__all__ if getattr(fg.losses, name) is value)
+    text = repr(value)
+    return "..." if "<" in text else text
+
+
+def _signature(function):
+    words, star = [], False
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name == "self" or parameter.name.startswith("_"):
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and not star:
+            words.append("*")
+        star = star or parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
+        options = next(iter(getattr(parameter.annotation, "__args__", ())), None)
+        if options in (GameOptions, GeneratorOptions):
+            words += [f"{name}=..." for name in options.__annotations__]
+            continue
+        prefix = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        default = "" if parameter.default is parameter.empty else f"={_default(parameter.default)}"
+        words.append(prefix + parameter.name + default)
+    return f"({', '.join(words)})"
+
+
+def _summary(item):
+    text = item.__doc__ or ""
+    if not text or text.startswith(getattr(item, "__name__", "\0") + "("):
+        return ""
+    return " ".join(inspect.cleandoc(text).split("\n\n")[0].split())
+
+
+def _entries(name, item):
+    if isinstance(item, type) and issubclass(item, Exception):
+        yield name, _summary(item)
+    elif isinstance(item, type):
+        made_by_the_library = item in (fg.Context, fg.cli.Run, fg.data.Images, fg.data.Table)
+        yield name + ("" if made_by_the_library else _signature(item)), _summary(item)
+        own = [base for base in item.__mro__ if base.__module__.startswith("funcgan")]
+        fields = (
+            getattr(item, "_fields", ()) or [f.name for f in dataclasses.fields(item)]
+            if _has_fields(item)
+            else ()
+        )
+        members = {key: value for base in reversed(own) for key, value in vars(base).items()}
+        for key, member in members.items():
+            member = getattr(item, key) if isinstance(member, classmethod | staticmethod) else member
+            if key.startswith("_") or key in fields:
+                continue
+            if isinstance(member, property):
+                yield f"{name}.{key}", _summary(member)
+            elif inspect.isroutine(member):
+                yield f"{name}.{key}{_signature(member)}", _summary(member)
+    elif inspect.isfunction(item):
+        yield name + _signature(item), _summary(item)
+    else:
+        yield name, ""
+
+
+def _has_fields(item):
+    return hasattr(item, "_fields") or dataclasses.is_dataclass(item)
+
+
+def sections():
+    """By module: each entry's signature and summary."""
+    modules = [fg, *(item for name in fg.__all__ if inspect.ismodule(item := getattr(fg, name))), fg.cli]
+    return {
+        module.__name__: [
+            entry
+            for name in module.__all__
+            if not inspect.ismodule(item := getattr(module, name))
+            for entry in _entries(name, item)
+        ]
+        for module in modules
+    }
+
+
+def page():
+    parts = [INTRO]
+    for module, entries in sections().items():
+        lines = [f"- `{signature}`" + (f"<br>{summary}" if summary else "") for signature, summary in entries]
+        parts.append(f"## {module}\n\n" + "\n".join(lines) + "\n")
+    return "\n".join(parts)
+
+
+def signatures():
+    return [f"{module}.{signature}" for module, entries in sections().items() for signature, _ in entries]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

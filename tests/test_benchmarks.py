@@ -1,0 +1,42 @@
+"""The benchmark's baselines compute what funcgan computes, and its check can tell when they do not."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _on_the_path(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+
+
+@pytest.mark.parametrize(("name", "steps"), [("mlp-small", 5), ("dcgan-norm", 5), ("stylegan2", 1)])
+def test_the_hand_written_loop_makes_the_same_update(name, steps):
+    from routes import ByHand, Funcgan, check_same, recorded_draws
+    from workloads import WORKLOADS
+
+    workload, cpu = dataclasses.replace(WORKLOADS[name], batch_size=4), torch.device("cpu")
+    ours = Funcgan(workload, cpu, compile=False)
+    ours.step()
+    with recorded_draws() as draws:
+        update = ours.update(steps)
+    assert check_same(name, update, ByHand(workload, cpu).update(steps, draws)) < 0.05
+    with pytest.raises(SystemExit, match="does not compute"):
+        check_same(
+            name,
+            update,
+            ByHand(workload, cpu).update(steps, [draw.flip(0) for draw in draws[:1]] + draws[1:]),
+        )
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    import measure
+
+    def task():
+        held = [torch.zeros(250_000), torch.zeros(250_000)]
+        held.clear()
+        torch.zeros(125_000)
+
+    assert measure.peak_megabytes(task) == pytest.approx(2.0, abs=0.01)

@@ -1,0 +1,83 @@
+"""The examples that score and draw their result, on a few eager steps."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import funcgan as fg
+
+
+def train(recipe, out, *flags):
+    fg.cli.main(["train", recipe, "--out", str(out), "--no-compile", "--batch-size", "8", *map(str, flags)])
+    return json.loads((out / "summary.json").read_text())
+
+
+def pictures(out):
+    return {path.name for path in Path(out).glob("*.png")}
+
+
+def same_weights(first, second):
+    one, other = (load_file(out / "checkpoint.safetensors") for out in (first, second))
+    return all(torch.equal(one[name], other[name]) for name in one if name.startswith("params"))
+
+
+@pytest.mark.parametrize("flags", [(), ("--loss", "bce", "--order", "simultaneous")])
+def test_cluster_gan_gives_each_row_a_cluster_and_never_trains_on_labels(tmp_path, flags):
+    points = np.random.default_rng(0).normal(size=(60, 3)) * 0.1 + np.repeat(np.eye(3), 20, 0)
+    summaries = {}
+    for name, labels in (("true", np.repeat(list("abc"), 20)), ("shuffled", list("abc") * 20)):
+        fg.data.write_table(
+            tmp_path / f"{name}.csv", {**dict(zip("xyz", points.T, strict=True)), "kind": labels}
+        )
+        table = ("--data", tmp_path / f"{name}.csv", "--label", "kind")
+        summaries[name] = train(
+            "cluster-gan", tmp_path / name, *table, "--clusters", 3, "--steps", 10, *flags
+        )
+    with (tmp_path / "true" / "clusters.csv").open(encoding="utf-8-sig") as file:
+        clusters = [int(row["cluster"]) for row in csv.DictReader(file)]
+    expected = fg.metrics.clustering_scores(np.repeat(range(3), 20), clusters)
+    assert {name: summaries["true"][name] for name in expected} == pytest.approx(expected)
+    assert summaries["true"]["kmeans_accuracy"] == 1 > summaries["shuffled"]["kmeans_accuracy"]
+    assert same_weights(tmp_path / "true", tmp_path / "shuffled") and "clusters.png" in pictures(
+        tmp_path / "true"
+    )
+
+
+def test_adda_scores_every_method_and_never_trains_on_target_labels(tmp_path):
+    digits = fg.data.load("digits")
+    images, labels = digits.batch(range(40)).numpy(), digits.labels[:40].numpy()
+    summaries = {}
+    for name, given in (("true", labels), ("wrong", (labels + 1) % 10)):
+        np.savez(tmp_path / f"{name}.npz", x=images, y=given)
+        small = ("--steps", 3, "--pretrain-steps", 80, "--source-count", 60, "--size", 16)
+        summaries[name] = train("adda", tmp_path / name, "--target", tmp_path / f"{name}.npz", *small)
+    for method in ("source_only", "gradient_reversal", "dann", "adda"):
+        assert summaries["true"][method] > 0.3 > summaries["wrong"][method]
+    assert same_weights(tmp_path / "true", tmp_path / "wrong") and "features.png" in pictures(
+        tmp_path / "true"
+    )
+
+
+def test_dann_predicts_every_target_image(tmp_path):
+    summary = train("dann", tmp_path, "--steps", 3, "--size", 16)
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 1 + 1797 and "dann" in summary
+
+
+def test_unrolled_gan_counts_modes_beside_the_plain_gan(tmp_path):
+    summary = train("unrolled-gan", tmp_path, "--steps", 2, "--unroll", 2)
+    assert summary["modes"] == summary["plain_modes"] == 0
+    assert {"modes.png", "samples.png"} <= pictures(tmp_path)
+
+
+def test_stylegan2_draws_its_pictures_and_exports(tmp_path):
+    small = ("--width", 4, "--max-width", 8, "--latent-size", 8)
+    train("stylegan2", tmp_path, "--steps", 2, "--ada", "--conditional", *small)
+    assert {"samples.png", "mixing.png", "interpolation.png", "path_length.png"} <= pictures(tmp_path)
+    fg.cli.main(["export", str(tmp_path)])
+    program = torch.export.load(next(tmp_path.rglob("*.pt2"))).module()
+    assert program(torch.randn(3, 8), torch.arange(3)).shape == (3, 1, 16, 16)
