@@ -47,7 +47,7 @@ def fit_share(name: str, steps: int) -> dict[str, Any]:
 def startup() -> dict[str, float]:
     """Seconds from starting Python to the end of the DCGAN's first cycle."""
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}  # Precompiled headers too.
 
         def start() -> None:
             subprocess.run([sys.executable, "-c", STARTUP], cwd=Path(__file__).parent, env=env, check=True)

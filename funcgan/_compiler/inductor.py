@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch._inductor import codecache, config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from funcgan._compiler.lowerings import materialize, matmul
+from funcgan._compiler.lowerings import convolution, materialize, matmul
 from funcgan.errors import CompileError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -32,7 +32,12 @@ def _options(device: torch.device) -> dict[str, Any]:
         "size_asserts": False,
         "layout_optimization": False,
     }
-    return {name: value for name, value in options.items() if hasattr(config, name)}
+    # Keys are hashed by int64 products that wrap, which C++ leaves undefined: without -fwrapv, g++ was seen
+    # to give other noise than eager. -O2 builds in half the time of -O3, and Inductor vectorises by itself.
+    # It has no setting for extra flags, but pastes this one in as it is.
+    flags = f"{config.cpp.enable_floating_point_contract_flag} -fwrapv -O2 -g0"
+    known = {name: value for name, value in options.items() if hasattr(config, name)}
+    return known | {"cpp.enable_floating_point_contract_flag": flags}
 
 
 @functools.cache
@@ -64,8 +69,8 @@ def _entry(traced: fx.GraphModule, inputs: Sequence[Tensor], variant: Any) -> Pa
 def _compile(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
     from torch._inductor import compile_fx  # Slow to import, and not needed for a cached graph.
 
-    matmul.register_lowering()
-    materialize.register_lowering()
+    for op in (convolution, materialize, matmul):
+        op.register_lowering()
     built = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
@@ -102,7 +107,8 @@ def compile_graph(
     if reusable:
         try:
             stored = json.loads(entry.read_text())
-            return codecache.PyCodeCache.load(stored["source"]).call, stored["used"], stored["sources"]
+            with config.patch(_options(inputs[0].device)):  # type: ignore[attr-defined]
+                return codecache.PyCodeCache.load(stored["source"]).call, stored["used"], stored["sources"]
         except (OSError, ValueError, KeyError):
             pass  # Missing or damaged: compile it again.
     module, used, sources = lower()

@@ -1,18 +1,14 @@
 """Steps that really are compiled."""
 
-import itertools
 import os
 import subprocess
 import sys
 
-import pytest
 import torch
 from torch import nn
 
 import funcgan as fg
-from funcgan._compiler import Compiler, inductor
-from funcgan._compiler.lowerings import matmul
-from funcgan._packing import pack, unpack
+from funcgan._compiler import inductor
 
 
 def small_dcgan(compile):
@@ -52,33 +48,6 @@ def test_a_compiled_run_equals_eager_is_pure_and_resumes_exactly_from_the_cache(
     again = small_dcgan("require")
     resumed = train(again, fg.load_checkpoint(tmp_path / "half.safetensors", again.init()), 3)
     fg.testing.assert_trees_close(resumed, found, rtol=0, atol=0)
-
-
-@pytest.mark.skipif(not matmul.AVAILABLE, reason="needs AVX-512 on Linux")
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_inline_product_on_every_edge_and_stride(threads):
-    sizes = [(1, 2, 1), (7, 3, 17), (6, 16, 64), (13, 300, 33), (390, 70, 130), (2, 530, 49)]
-    operands = [(torch.randn(2, m + 1, k), torch.randn(2, k, 2 * n)) for m, k, n in sizes]
-    operands = [(a, a.mT.contiguous(), b, b.mT.contiguous()) for a, b in operands]
-
-    def products(operands):
-        results = []
-        for a, a_t, b, b_t in operands:
-            half = b.shape[2] // 2
-            lefts, rights = (a[:, 1:], a_t.mT[:, 1:]), (b[..., half:], b_t.mT[..., half:], b[..., ::2])
-            results += [left[1] @ right[1] for left, right in itertools.product(lefts, rights)]
-            results += [lefts[1] @ rights[1], a[:1].expand(2, -1, -1) @ b]
-        return (results,)
-
-    torch.set_num_threads(threads)
-    try:
-        found = unpack(
-            Compiler(enabled=True, required=True).wrap("products", products, products)(pack(operands))[0]
-        )
-    finally:
-        torch.set_num_threads(1)
-    (expected,) = products(fg.tree.map(torch.Tensor.double, operands))
-    torch.testing.assert_close([x.double() for x in found], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_without_a_cxx_compiler_it_warns_once_and_trains(tmp_path):

@@ -1,130 +1,150 @@
-// C = A @ B in fp32 with AVX-512, for operands of any strides and a contiguous C.
-// Each element is summed in one order, whatever the number of threads.
-#include <immintrin.h>
-
-#include <algorithm>
-#include <cstdint>
+// C = A @ B in fp32. Each element is summed in one order, whatever the number of threads.
+// A and C are addressed through tables of offsets, so that a convolution's windows need no copy.
 
 namespace funcgan {
 
-constexpr int64_t LANES = 16, PANEL = 4 * LANES, DEPTH = 256, ROWS = 6;
+constexpr int64_t PANEL = TILE_VECTORS * LANES, DEPTH = 256, ROWS = 6, STRIP = 384;
+
+struct Axis {
+    int64_t size, stride;
+};
+
+// The offset of each position along nested axes, given from the innermost outwards.
+inline std::vector<int64_t> offsets(Axis inner, Axis middle = {1, 0}, Axis outer = {1, 0}) {
+    std::vector<int64_t> table(outer.size * middle.size * inner.size);
+    int64_t* next = table.data();
+    for (int64_t i = 0; i < outer.size; i++)
+        for (int64_t j = 0; j < middle.size; j++)
+            for (int64_t k = 0; k < inner.size; k++)
+                *next++ = i * outer.stride + j * middle.stride + k * inner.stride;
+    return table;
+}
+
+struct Left {  // Element (i, k) is data[rows[i] + depths[k]].
+    const float* data;
+    const int64_t *rows, *depths;
+};
 
 struct Matrix {
     const float* data;
     int64_t batch_stride, row_stride, column_stride;
-    Matrix from(int64_t batch, int64_t row, int64_t column) const {
-        return {data + batch * batch_stride + row * row_stride + column * column_stride, 0, row_stride,
-                column_stride};
+    const float* at(int64_t row, int64_t column) const {
+        return data + row * row_stride + column * column_stride;
     }
 };
 
-inline __mmask16 first_lanes(int64_t count) { return count >= LANES ? 0xFFFF : (1u << count) - 1; }
+struct Result {  // Element (i, j) is data[rows[i] + j]. Rows may overlap when adding on one thread.
+    float* data;
+    const int64_t* rows;
+    bool add;
+};
 
 // R rows by V vectors of C stay in registers along the depth.
 template <int R, int V>
-inline void tile(Matrix a, const float* panel, int64_t depth, float* c, int64_t c_stride, __mmask16 tail,
-                 bool add) {
-    __m512 sums[R][V];
+FUNCGAN_INLINE void tile(Left a, const float* panel, Result c, int64_t row, int64_t depth, int64_t tail) {
+    Vector sums[R][V];
+    const float* rows[R];
+#pragma GCC unroll 6
+    for (int r = 0; r < R; r++) rows[r] = a.data + a.rows[row + r];
 #pragma GCC unroll 24
-    for (int i = 0; i < R * V; i++) {
-        __mmask16 lanes = !add ? 0 : i % V == V - 1 ? tail : 0xFFFF;
-        sums[i / V][i % V] =
-            add ? _mm512_maskz_loadu_ps(lanes, c + i / V * c_stride + i % V * LANES) : _mm512_setzero_ps();
-    }
-    for (int64_t k = 0; k < depth; k++, panel += V * LANES, a.data += a.column_stride) {
+    for (int i = 0; i < R * V; i++) sums[i / V][i % V] = filled(0);
+#pragma GCC unroll 2
+    for (const int64_t *k = a.depths, *end = k + depth; k != end; k++, panel += V * LANES) {
 #pragma GCC unroll 6
         for (int r = 0; r < R; r++) {
-            __m512 factor = _mm512_set1_ps(a.data[r * a.row_stride]);
+            Vector factor = filled(rows[r][*k]);
 #pragma GCC unroll 4
             for (int v = 0; v < V; v++)
-                sums[r][v] = _mm512_fmadd_ps(factor, _mm512_load_ps(panel + v * LANES), sums[r][v]);
+                sums[r][v] = multiply_add(factor, load(panel + v * LANES), sums[r][v]);
         }
     }
 #pragma GCC unroll 24
-    for (int i = 0; i < R * V; i++)
-        _mm512_mask_storeu_ps(c + i / V * c_stride + i % V * LANES, i % V == V - 1 ? tail : 0xFFFF,
-                              sums[i / V][i % V]);
+    for (int i = 0; i < R * V; i++) {
+        float* to = c.data + c.rows[row + i / V] + i % V * LANES;
+        int64_t lanes = i % V == V - 1 ? tail : LANES;
+        store(to, c.add ? sums[i / V][i % V] + load(to, lanes) : sums[i / V][i % V], lanes);
+    }
 }
 
 template <int V>
-__attribute__((noinline)) void tiles(Matrix a, const float* panel, int64_t rows, int64_t depth, float* c,
-                                     int64_t c_stride, __mmask16 tail, bool add) {
-    int64_t r = 0;
-    for (; r + ROWS <= rows; r += ROWS)
-        tile<ROWS, V>(a.from(0, r, 0), panel, depth, c + r * c_stride, c_stride, tail, add);
-    for (; r + 2 <= rows; r += 2)
-        tile<2, V>(a.from(0, r, 0), panel, depth, c + r * c_stride, c_stride, tail, add);
-    if (r < rows) tile<1, V>(a.from(0, r, 0), panel, depth, c + r * c_stride, c_stride, tail, add);
-}
-
-// Four rounds of interleaving rows i and i + 8 transpose a 16 by 16 block.
-inline void transpose_block(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
-    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-    __m512 rows[5][LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) rows[0][i] = _mm512_loadu_ps(from + i * from_stride);
-#pragma GCC unroll 64
-    for (int step = 0; step < 4 * LANES; step++) {
-        int round = step / LANES, i = step % LANES;
-        rows[round + 1][i] =
-            _mm512_permutex2var_ps(rows[round][i / 2], i % 2 ? high : low, rows[round][i / 2 + 8]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) _mm512_store_ps(to + i * to_stride, rows[4][i]);
+FUNCGAN_CALLED void tiles(Left a, const float* panel, Result c, int64_t rows, int64_t depth, int64_t tail) {
+    int64_t row = 0;
+    for (; row + ROWS <= rows; row += ROWS) tile<ROWS, V>(a, panel, c, row, depth, tail);
+    for (; row + 4 <= rows; row += 4) tile<4, V>(a, panel, c, row, depth, tail);
+    for (; row < rows; row++) tile<1, V>(a, panel, c, row, depth, tail);
 }
 
 // Copies depth by columns of B into rows of `width` floats, padded with zeros.
-__attribute__((noinline)) void pack(Matrix b, int64_t depth, int64_t columns, int64_t width, float* panel) {
+FUNCGAN_CALLED void pack(Matrix b, int64_t depth, int64_t columns, int64_t width, float* panel) {
     for (int64_t j = 0; j < columns; j += LANES) {
         int64_t k = 0, count = std::min(LANES, columns - j);
         if (b.column_stride == 1 || count == 1)
-            for (; k < depth; k++)
-                _mm512_store_ps(panel + k * width + j,
-                                _mm512_maskz_loadu_ps(first_lanes(count), b.from(0, k, j).data));
+            for (; k < depth; k++) store(panel + k * width + j, load(b.at(k, j), count));
         if (b.row_stride == 1 && count == LANES)
             for (; k + LANES <= depth; k += LANES)
-                transpose_block(b.from(0, k, j).data, b.column_stride, panel + k * width + j, width);
+                transpose(b.at(k, j), b.column_stride, panel + k * width + j, width);
         for (; k < depth; k++) {
-            _mm512_store_ps(panel + k * width + j, _mm512_setzero_ps());
-            for (int64_t i = 0; i < count; i++) panel[k * width + j + i] = *b.from(0, k, j + i).data;
+            store(panel + k * width + j, filled(0));
+            for (int64_t i = 0; i < count; i++) panel[k * width + j + i] = *b.at(k, j + i);
         }
     }
 }
 
-__attribute__((noinline)) void block(Matrix a, Matrix b, float* c, int64_t rows, int64_t columns,
-                                     int64_t depth, int64_t c_stride) {
+// Up to PANEL columns of C.
+FUNCGAN_CALLED void block(Left a, Matrix b, Result c, int64_t rows, int64_t columns, int64_t depth) {
     alignas(64) float panel[DEPTH * PANEL];
     int64_t vectors = (columns + LANES - 1) / LANES, passes = (depth + DEPTH - 1) / DEPTH;
     int64_t stride = ((depth + passes - 1) / passes + LANES - 1) / LANES * LANES;
-    auto run = vectors == 4 ? tiles<4> : vectors == 3 ? tiles<3> : vectors == 2 ? tiles<2> : tiles<1>;
+    auto run = vectors == TILE_VECTORS ? tiles<TILE_VECTORS>
+               : vectors == 1          ? tiles<1>
+               : vectors == 2          ? tiles<2>
+                                       : tiles<TILE_VECTORS - 1>;
     for (int64_t k = 0; k < depth; k += stride) {
         int64_t part = std::min(stride, depth - k);
-        pack(b.from(0, k, 0), part, columns, vectors * LANES, panel);
-        run(a.from(0, 0, k), panel, rows, part, c, c_stride, first_lanes(columns - (vectors - 1) * LANES),
-            k > 0);
+        pack({b.at(k, 0), 0, b.row_stride, b.column_stride}, part, columns, vectors * LANES, panel);
+        run({a.data, a.rows, a.depths + k}, panel, {c.data, c.rows, c.add || k > 0}, rows, part,
+            columns - (vectors - 1) * LANES);
     }
 }
 
-__attribute__((noinline)) void matmul(Matrix a, Matrix b, float* c, int64_t batches, int64_t rows,
-                                      int64_t columns, int64_t depth, int threads) {
-    int64_t panels = (columns + PANEL - 1) / PANEL, strips = (rows + 383) / 384;
-    int64_t height = ((rows + strips - 1) / strips + ROWS - 1) / ROWS * ROWS,
-            tasks = batches * strips * panels;
-    auto task = [&](int64_t index) {
-        int64_t batch = index / panels / strips, row = index / panels % strips * height,
-                column = index % panels * PANEL;
-        if (row < rows)
-            block(a.from(batch, row, 0), b.from(batch, 0, column),
-                  c + (batch * rows + row) * columns + column, std::min(height, rows - row),
-                  std::min(PANEL, columns - column), depth, columns);
-    };
-    if (threads > 1 && tasks > 1 && batches * rows * columns * depth > (1 << 20)) {
+template <typename Task>
+void for_each(int64_t count, int threads, Task task) {
+    if (threads > 1 && count > 1) {
 #pragma omp parallel for num_threads(threads)
-        for (int64_t index = 0; index < tasks; index++) task(index);
+        for (int64_t index = 0; index < count; index++) task(index);
     } else {
-        for (int64_t index = 0; index < tasks; index++) task(index);
+        for (int64_t index = 0; index < count; index++) task(index);
     }
+}
+
+FUNCGAN_CALLED void product(Left a, Matrix b, Result c, int64_t rows, int64_t columns, int64_t depth,
+                            int threads) {
+    int64_t panels = (columns + PANEL - 1) / PANEL, strips = (rows + STRIP - 1) / STRIP;
+    if (rows * columns * depth <= (1 << 20)) threads = 1;
+    strips = std::max(strips, (threads + panels - 1) / panels);
+    int64_t height = ((rows + strips - 1) / strips + ROWS - 1) / ROWS * ROWS;
+    for_each(strips * panels, threads, [&](int64_t index) {
+        int64_t row = index / panels * height, column = index % panels * PANEL;
+        if (row < rows)
+            block({a.data, a.rows + row, a.depths}, {b.at(0, column), 0, b.row_stride, b.column_stride},
+                  {c.data + column, c.rows + row, c.add}, std::min(height, rows - row),
+                  std::min(PANEL, columns - column), depth);
+    });
+}
+
+// Operands of any strides, and a contiguous result.
+FUNCGAN_CALLED void matmul(Matrix a, Matrix b, float* c, int64_t batches, int64_t rows, int64_t columns,
+                           int64_t depth, int threads) {
+    auto a_rows = offsets({rows, a.row_stride});
+    auto a_depths = offsets({depth, a.column_stride});
+    auto c_rows = offsets({rows, columns});
+    bool by_batch = batches >= threads && batches * rows * columns * depth > (1 << 20);
+    for_each(batches, by_batch ? threads : 1, [&](int64_t batch) {
+        product({a.data + batch * a.batch_stride, a_rows.data(), a_depths.data()},
+                {b.data + batch * b.batch_stride, 0, b.row_stride, b.column_stride},
+                {c + batch * rows * columns, c_rows.data(), false}, rows, columns, depth,
+                by_batch ? 1 : threads);
+    });
 }
 
 }  // namespace funcgan

@@ -14,10 +14,11 @@ CPU = (
     "pointwise_convolutions",
     "thin_convolutions",
     "channels_last",
+    "inline_convolutions",
     "inline_products",
     "hoist",
 )
-CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/cuda.py tries them.
+CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/gpu.py tries them.
 
 disabled: set[str] = set()  # For the benchmark that shows what each pass, or "norms", gains.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from funcgan._compiler.lowerings import materialize
+from funcgan._compiler.lowerings import convolution, materialize
 from funcgan._compiler.passes.editing import aten, call, is_call, value
 
 
@@ -35,6 +35,8 @@ def _is_weight_gradient(node: Any) -> bool:
         return all(map(_is_weight_gradient, node.args))
     if is_call(node, aten.transpose.int, aten.slice.Tensor):
         return _is_weight_gradient(node.args[0])
+    if is_call(node, aten.permute.default):
+        return is_call(node.args[0], convolution.CORRELATE)
     return (
         is_call(node, operator.getitem)
         and is_call(node.args[0], aten.convolution_backward.default)

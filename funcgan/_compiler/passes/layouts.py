@@ -30,6 +30,8 @@ def reads_strides(module: fx.GraphModule) -> bool:
 def _may_rely_on_layout(target: Any) -> bool:
     if not hasattr(target, "overloadpacket") or target.is_view or torch.Tag.pointwise in target.tags:
         return False
+    if target.overloadpacket.__name__ == "wait_tensor":
+        return False  # A copy before the wait would read a collective's result too early.
     return (
         target.namespace != "aten"
         or target.overloadpacket.__name__.removesuffix("_backward") not in _ANY_LAYOUT

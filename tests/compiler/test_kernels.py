@@ -1,0 +1,68 @@
+"""The C++ kernels, compiled into a step, against torch in float64."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import funcgan as fg
+from funcgan._compiler import Compiler
+from funcgan._compiler.lowerings import kernels
+from funcgan._compiler.passes import inline_convolutions, inline_products
+from funcgan._packing import pack, unpack
+
+pytestmark = pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
+
+
+def products(operands):
+    results = []
+    for a, a_t, b, b_t in operands:
+        half = b.shape[2] // 2
+        lefts, rights = (a[:, 1:], a_t.mT[:, 1:]), (b[..., half:], b_t.mT[..., half:], b[..., ::2])
+        results += [left[1] @ right[1] for left, right in itertools.product(lefts, rights)]
+        results += [lefts[1] @ rights[1], a[:1].expand(2, -1, -1) @ b]
+    return results
+
+
+CONVOLUTIONS = [  # The images' shape, the weight's, the stride and the padding.
+    ((7, 1, 12, 13), (17, 1, 5, 4), (1, 1), (0, 0)),
+    ((5, 9, 17, 16), (70, 9, 4, 3), (2, 3), (1, 2)),
+    ((1, 40, 33, 30), (24, 40, 3, 3), (1, 1), (1, 1)),
+    ((3, 6, 4, 4), (1, 6, 4, 4), (1, 1), (0, 0)),
+    ((2, 5, 9, 9), (6, 5, 1, 2), (3, 4), (0, 0)),
+]
+
+
+def convolutions(operands):
+    results = []
+    for (images, weight), (_, _, stride, padding) in zip(operands, CONVOLUTIONS, strict=True):
+        images, weight = images.detach().requires_grad_(), weight.detach().requires_grad_()
+        output = F.conv2d(images, weight, None, stride, padding)
+        results += [output.detach(), *torch.autograd.grad(output, (images, weight), output.detach())]
+    return results
+
+
+def both(operands):
+    return (products(operands[0]) + convolutions(operands[1]),)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_products_and_convolutions_on_every_edge_and_stride(threads, monkeypatch):
+    monkeypatch.setattr(inline_convolutions, "ENABLED", True)
+    monkeypatch.setattr(inline_products, "_LARGEST", math.inf)
+    sizes = [(1, 2, 1), (7, 3, 17), (6, 16, 64), (13, 300, 33), (390, 70, 130), (2, 530, 49)]
+    matrices = [(torch.randn(2, m + 1, k), torch.randn(2, k, 2 * n)) for m, k, n in sizes]
+    operands = (
+        [(a, a.mT.contiguous(), b, b.mT.contiguous()) for a, b in matrices],
+        [(torch.randn(images), torch.randn(weight)) for images, weight, *_ in CONVOLUTIONS],
+    )
+    torch.set_num_threads(threads)
+    try:
+        found = unpack(Compiler(enabled=True, required=True).wrap("kernels", both, both)(pack(operands))[0])
+    finally:
+        torch.set_num_threads(1)
+    (expected,) = both(fg.tree.map(torch.Tensor.double, operands))
+    for own, reference in zip(found, expected, strict=True):
+        torch.testing.assert_close(own.double(), reference, rtol=0, atol=1e-5 * reference.abs().max())
