@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
+from unittest import mock
 
 import measure
 import torch
@@ -43,15 +44,32 @@ def multiply_tasks() -> dict[str, measure.Task]:
     return tasks
 
 
-def run(workload: Workload, device: torch.device, precision: str, peers: bool, rounds: int) -> dict[str, Any]:
+def compile_time(route: Funcgan, cold: bool) -> float:
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, {"TORCHINDUCTOR_CACHE_DIR": empty} if cold else {}),
+    ):
+        return measure.seconds(lambda: route.game.prepare(route.state, route.real), route.real.device)
+
+
+def run(
+    workload: Workload,
+    device: torch.device,
+    *,
+    precision: str,
+    peers: bool,
+    vmap: bool,
+    cold: bool,
+    rounds: int,
+) -> dict[str, Any]:
     options: dict[str, dict[str, Any]] = {COMPILED: {"compile": "require"}, EAGER: {"compile": False}}
-    if not workload.style:
+    if vmap and not workload.style:
         options["compiled, vmap penalty"] = {"compile": "require", "per_sample": True}
     if precision != "fp32":
         options[f"compiled, {precision}"] = {"compile": "require", "precision": precision}
     ours = {name: Funcgan(workload, device, **given) for name, given in options.items()}
     main = ours[COMPILED]
-    compile_seconds = measure.seconds(lambda: main.game.prepare(main.state, main.real), device)
+    compile_seconds = compile_time(main, cold)
 
     steps = 1 if workload.style else N_CRITIC  # Enough to run every phase.
     ours[EAGER].from_scratch(1)  # Its first step draws noise to check the batch.
@@ -141,7 +159,8 @@ def main(
     precision: Annotated[str, typer.Option(help="bf16 or fp16, timed beside fp32.")] = "fp32",
     threads: int = 1,
     peers: Annotated[bool, typer.Option(help="Add JAX, and the loop with torch.compile.")] = False,
-    cold: Annotated[bool, typer.Option(help="Compile into an empty cache.")] = False,
+    vmap: Annotated[bool, typer.Option(help="Time the penalty's per-sample form too.")] = True,
+    cold: Annotated[bool, typer.Option(help="Time compiling into an empty cache.")] = False,
     rounds: Annotated[int, typer.Option(min=2)] = 7,
     out: Path = Path("runs/benchmarks/compiled_vs_eager.json"),
 ) -> None:
@@ -152,18 +171,16 @@ def main(
     logging.getLogger("funcgan").setLevel(logging.WARNING)
     present = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
     everything = []
-    with tempfile.TemporaryDirectory() as empty_cache:
-        if cold:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
-        for chosen in map(fg.distributed.init, present if device == "all" else [device]):
-            results: list[dict[str, Any]] = []
-            everything.append({**measure.machine(chosen), "cold": cold, "results": results})
-            print(measure.machine(chosen))
-            for name in workloads or STANDARD:
-                print(f"Compiling and timing {name}", flush=True)
-                results.append(run(WORKLOADS[name], chosen, precision, peers, rounds))
-                measure.save(out, everything)
-            report(results)
+    timed = functools.partial(run, precision=precision, peers=peers, vmap=vmap, cold=cold, rounds=rounds)
+    for chosen in map(fg.distributed.init, present if device == "all" else [device]):
+        results: list[dict[str, Any]] = []
+        everything.append({**measure.machine(chosen), "cold": cold, "results": results})
+        print(measure.machine(chosen))
+        for name in workloads or STANDARD:
+            print(f"Compiling and timing {name}", flush=True)
+            results.append(timed(WORKLOADS[name], chosen))
+            measure.save(out, everything)
+        report(results)
     print(f"Wrote {out}")
 
 
