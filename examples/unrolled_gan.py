@@ -20,21 +20,25 @@ def orthogonal(net: nn.Module, gain: float) -> nn.Module:
     return net
 
 
-@fg.cli.command(data="ring", steps=8000, batch_size=256)
+@fg.cli.command(data="ring", steps=10000, batch_size=128)
 def main(
     run: fg.cli.Run,
     unroll: Annotated[int, Option(help="The critic's steps that the generator looks ahead.")] = 5,
     plain: Annotated[bool, Option(help="Train a plain GAN too, in the sub-folder plain.")] = True,
-    latent_size: int = 256,
-    width: int = 128,
+    latent_size: int = 16,
+    width: int = 64,
     generator_lr: float = 1e-3,
-    critic_lr: float = 1e-4,
+    critic_lr: float = 1e-3,
 ) -> None:
     data = run.load()
     generator, critic = fg.nets.default_pair(data.shape, latent_size)
     if len(data.shape) == 1:
         generator = orthogonal(fg.nets.mlp([latent_size, width, width, *data.shape], activation=nn.Tanh), 1.4)
-        critic = orthogonal(fg.nets.mlp([*data.shape, width, width, 1], activation=nn.Tanh), 1.4)
+        # A steep critic can tell such narrow modes from their surroundings from the start.
+        critic = orthogonal(fg.nets.mlp([*data.shape, width, width, 1], activation=nn.Tanh), 3.0)
+
+    def adam(rate: float) -> fg.optim.Optimizer:
+        return fg.optim.adam(fg.schedules.linear(rate, rate / 10, run.horizon), (0.5, 0.999))
 
     samples = {}
     for name, steps in ({"unrolled": unroll, "plain": 0} if plain else {"unrolled": unroll}).items():
@@ -43,8 +47,8 @@ def main(
             critic.to(run.device),
             latent_shape=(latent_size,),
             unroll=steps,
-            generator_optimizer=fg.optim.adam(generator_lr, (0.5, 0.999)),
-            critic_optimizer=fg.optim.adam(critic_lr, (0.5, 0.999)),
+            generator_optimizer=adam(generator_lr),
+            critic_optimizer=adam(critic_lr),
             ema=fg.Ema(half_life=100),
             **run.game_options,
         )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import funcgan as fg
 from funcgan._compiler import Compiler
 from funcgan._compiler.lowerings import kernels
-from funcgan._compiler.passes import inline_convolutions, inline_products
+from funcgan._compiler.passes import inline_products
 from funcgan._packing import pack, unpack
 
 pytestmark = pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
@@ -50,7 +50,6 @@ def both(operands):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_products_and_convolutions_on_every_edge_and_stride(threads, monkeypatch):
-    monkeypatch.setattr(inline_convolutions, "ENABLED", True)
     monkeypatch.setattr(inline_products, "_LARGEST", math.inf)
     sizes = [(1, 2, 1), (7, 3, 17), (6, 16, 64), (13, 300, 33), (390, 70, 130), (2, 530, 49)]
     matrices = [(torch.randn(2, m + 1, k), torch.randn(2, k, 2 * n)) for m, k, n in sizes]

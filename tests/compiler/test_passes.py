@@ -1,7 +1,6 @@
 """Each graph pass against the untouched graph, on random architectures."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch import nn
 import funcgan as fg
 from funcgan._compiler import passes, trace
 from funcgan._compiler.lowerings import kernels
-from funcgan._compiler.passes import inline_convolutions
 
 aten = torch.ops.aten
 ALL = (*passes.GENERAL, *passes.CPU)
@@ -152,14 +150,14 @@ def test_inline_products_replace_every_fp32_product(architecture):
     torch.testing.assert_close(module(*inputs), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
 @settings(max_examples=6)
 @given(convolutional())
 @example(dcgan_like())
 @example(((6, 7, 8), [nn.ConvTranspose2d(6, 5, (3, 4), 2, (1, 0), (1, 0)), nn.Tanh(), nn.Flatten()]))
 def test_inline_convolutions_replace_every_plain_fp32_convolution(architecture):
     module, inputs, expected = penalty_graph(*architecture, dtype=torch.float32)
-    with mock.patch.object(inline_convolutions, "ENABLED", True):
-        passes.run(ALL, module)
+    passes.run(ALL, module)
     layers = [layer for layer in architecture[1] if hasattr(layer, "dilation")]
     if all(layer.groups == 1 and layer.dilation == (1, 1) for layer in layers):
         assert count(module, aten.convolution.default, aten.convolution_backward.default) == 0

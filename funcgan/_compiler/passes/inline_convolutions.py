@@ -1,6 +1,6 @@
 """Sends plain fp32 2-D convolutions and their gradients to the kernels in `convolution.h`.
 
-With AVX2, oneDNN is slow at weight gradients, at few channels and at small images.
+oneDNN is slow at weight gradients, at few channels and at small images.
 """
 
 import functools
@@ -13,8 +13,6 @@ from torch import fx
 from funcgan._compiler.lowerings import kernels, materialize
 from funcgan._compiler.lowerings.convolution import CORRELATE, GATHER, SCATTER
 from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value
-
-ENABLED = kernels.INSTRUCTIONS == "AVX2"  # With AVX-512 the kernels have not been timed.
 
 
 def run(module: fx.GraphModule) -> None:
@@ -50,5 +48,5 @@ def run(module: fx.GraphModule) -> None:
             return output
         return call(aten.add.Tensor, output, call(aten.reshape.default, bias, [-1, 1, 1]))
 
-    if ENABLED:
+    if kernels.INSTRUCTIONS:
         rewrite(module, rule)
