@@ -13,6 +13,7 @@ import torch
 
 Task = Callable[[], object]
 CPU = torch.device("cpu")
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the memory profiler reports each start and stop.
 
 
 def use_threads(count: int) -> None:

@@ -45,8 +45,8 @@ def draw(features: dict[str, tuple[Tensor, Tensor]]) -> Figure:
         joined = torch.cat([source, target]).numpy()
         points = TSNE(perplexity=min(30, len(joined) / 3), random_state=0).fit_transform(joined)
         axes = figure.add_subplot(1, len(features), index, title=title, xticks=[], yticks=[])
-        axes.scatter(*points[: len(source)].T, s=5, label="source")
-        axes.scatter(*points[len(source) :].T, s=5, label="target")
+        for label, own in (("source", points[: len(source)]), ("target", points[len(source) :])):
+            axes.scatter(own[:, 0], own[:, 1], s=5, label=label)
     figure.axes[0].legend()
     return figure
 
@@ -74,8 +74,8 @@ def main(
     sources = fg.data.Batches(source_images, run.batch_size, seed=run.seed)
     targets = fg.data.Batches(target_images, run.batch_size, seed=run.seed + 1)
 
-    body = nn.Sequential(RandomZoom(zoom), fg.nets.lenet(labelled.shape)).to(run.device)
-    game = fg.recipes.classifier(body, nn.Linear(500, classes).to(run.device), **run.game_options)
+    zoomed = nn.Sequential(RandomZoom(zoom), fg.nets.lenet(labelled.shape)).to(run.device)
+    game = fg.recipes.classifier(zoomed, nn.Linear(500, classes).to(run.device), **run.game_options)
     state = run.fit(game, with_labels, steps=pretrain_steps, stage="source_only")
     body, head = game.module(state, "encoder").get_submodule("1"), game.module(state, "head")
     encoder = nn.Sequential(body, head)

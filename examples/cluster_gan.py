@@ -26,7 +26,7 @@ def draw(rows: np.ndarray, colourings: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(4 * len(colourings), 4), layout="constrained")
     for index, (title, groups) in enumerate(colourings.items(), 1):
         axes = figure.add_subplot(1, len(colourings), index, title=title, xticks=[], yticks=[])
-        axes.scatter(*points.T, c=groups, s=4, cmap="tab10" if max(groups) < 10 else "tab20")
+        axes.scatter(points[:, 0], points[:, 1], c=groups, s=4, cmap="tab10" if max(groups) < 10 else "tab20")
     figure.suptitle("The data's first two principal components")
     return figure
 

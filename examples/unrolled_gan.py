@@ -68,8 +68,8 @@ def main(
     figure = Figure(figsize=(4 * len(samples), 4), layout="constrained")
     for index, (name, fake) in enumerate(samples.items(), 1):
         axes = figure.add_subplot(1, len(samples), index, title=titles[name], aspect="equal")
-        axes.scatter(*real[:2560].T, s=12, color="silver")
-        axes.scatter(*fake.T, s=2, alpha=0.4)
+        axes.scatter(real[:2560, 0], real[:2560, 1], s=12, color="silver")
+        axes.scatter(fake[:, 0], fake[:, 1], s=2, alpha=0.4)
     figure.savefig(run.out / "modes.png", dpi=90)
 
 
