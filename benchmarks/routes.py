@@ -131,13 +131,15 @@ def recorded_draws() -> Iterator[list[Tensor]]:
         yield draws
 
 
-def check_same(name: str, update: Update, reference: Update, tolerance: float = 0.05) -> float:
-    """The largest relative difference. Adam's first steps are signs, which magnify rounding near zero."""
-    errors = [
-        ((own - expected).norm() / expected.norm()).item()
-        for net in reference
-        for own, expected in zip(update[net], reference[net], strict=True)
-    ]
+def check_same(name: str, update: Update, reference: Update, tolerance: float = 0.02) -> float:
+    """The largest relative difference, in the changes of the parameters and in the moments.
+
+    Adam's first steps are signs, which rounding can flip near zero, so each change is weighted by its moment.
+    """
+    errors = []
+    for net, (change, moment) in reference.items():
+        for own, expected in ((update[net][0] * moment, change * moment), (update[net][1], moment)):
+            errors.append(((own - expected).norm() / expected.norm()).item())
     if not all(error < tolerance for error in errors):
         raise SystemExit(f"{name} does not compute the hand-written loop's update: relative errors {errors}.")
     return max(errors)

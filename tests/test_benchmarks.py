@@ -22,7 +22,10 @@ def test_the_hand_written_loop_makes_the_same_update(name, steps):
     ours.step()
     with recorded_draws() as draws:
         update = ours.update(steps)
-    assert check_same(name, update, ByHand(workload, cpu).update(steps, draws)) < 0.05
+    assert check_same(name, update, ByHand(workload, cpu).update(steps, draws)) < 0.02
+    longer = {net: (1.05 * change, moment) for net, (change, moment) in update.items()}
+    with pytest.raises(SystemExit, match="does not compute"):
+        check_same(name, longer, update)
     with pytest.raises(SystemExit, match="does not compute"):
         check_same(
             name,
