@@ -11,14 +11,28 @@ from funcgan._compiler import cuda_graphs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# In a process of its own, since it stands a dummy in for CUDA's device guard.
+# Without a GPU, autograd refuses even fake CUDA tensors. So those trace everything but the backward passes,
+# and a dummy accelerator traces whole phases. Both patch torch for good, so each has a process of its own.
+FAKE_DEVICES = {
+    "cuda": """
+torch.autograd.grad = lambda outputs, inputs, *args, **kwargs: [
+    x * 1 for x in ([inputs] if torch.is_tensor(inputs) else inputs)
+]
+""",
+    "dummy": """
+torch.utils.backend_registration._setup_privateuseone_for_python_backend("dummy")
+torch.dummy.get_amp_supported_dtype = lambda: [torch.float16]
+library = torch.library.Library("_", "IMPL")
+library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+torch.autograd.set_multithreading_enabled(False)
+""",
+}
 FAKE_RUN = """
-import torch, funcgan as fg
+import funcgan as fg
 from torch._subclasses.fake_tensor import FakeTensorMode
-from funcgan._compiler import passes, trace
+from funcgan._compiler import trace
 from funcgan._packing import pack, unpack
 
-device = torch.device("cuda:0")
 generator, critic = fg.nets.default_pair((1, 16, 16), 4, width=4)
 options = {"precision": "fp16", "ema": fg.Ema(), "augment": fg.recipes.Augment(target=0.6)}
 game = fg.recipes.wgan_gp(generator, critic, (4,), **options)
@@ -33,12 +47,15 @@ for stage in game._stages:
 """
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, but no GPU")
-def test_on_fake_cuda_tensors_no_phase_touches_the_host():
-    done = subprocess.run([sys.executable, "-c", FAKE_RUN], capture_output=True, text=True)
+@pytest.mark.parametrize("device", FAKE_DEVICES)
+def test_on_fake_device_tensors_no_phase_touches_the_host(device):
+    if device == "cuda" and torch.version.cuda is None:
+        pytest.skip("needs a CUDA build of torch, but no GPU")
+    code = f"import torch\ndevice = '{device}:0'{FAKE_DEVICES[device]}{FAKE_RUN}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.splitlines() == [
-        f"{name} 0 ['cuda']" for name in ("critic", "generator", "generator_ema")
+        f"{name} 0 ['{device}']" for name in ("critic", "generator", "generator_ema")
     ]
 
 
