@@ -30,7 +30,7 @@ def draw_styles(generator: Any, inputs: tuple[Tensor, ...], out: Path) -> None:
         return torch.stack([generator.synthesize(row) for row in styles])
 
     # The left column gives the coarse layers, and the top row the fine ones.
-    coarse = torch.arange(rows.shape[1], device=rows.device)[:, None] < rows.shape[1] // 2
+    coarse = torch.arange(rows.shape[1], device=rows.device)[:, None] < rows.shape[1] // 3
     mixed = grid(torch.where(coarse, rows[:, None], columns[None]))
     left, top = grid(rows[:, None]), grid(columns[None])
     header = torch.cat([torch.ones_like(top[:, :1]), top], 1)
@@ -50,7 +50,7 @@ def draw_path_lengths(out: Path) -> None:
     figure.savefig(out / "path_length.png", dpi=90)
 
 
-@fg.cli.command(data="digits", steps=1000, batch_size=32, log_every=48, save_every=480)
+@fg.cli.command(data="digits", steps=5000, batch_size=32, log_every=48, save_every=480)
 def main(
     run: fg.cli.Run,
     width: Annotated[
