@@ -1,44 +1,75 @@
 """What each graph pass gains: the compiled critic update with the pass left out, over that with it."""
 
 from pathlib import Path
+from typing import Annotated, Any
 
 import measure
+import torch
 import typer
 from routes import NEVER, Funcgan
-from workloads import WORKLOADS
+from workloads import WORKLOADS, build
 
+import funcgan as fg
 from funcgan._compiler import passes
 
+# In fp32, inline_convolutions takes the convolutions that the bf16 rows' passes would.
 SHOWN_ON = {
-    "fold_zeros": "dcgan",
-    "merge_products": "mlp-784",
-    "weight_gradients": "residual",
-    "pointwise_convolutions": "residual",
-    "thin_convolutions": "dcgan",
-    "channels_last": "dcgan",
-    "inline_convolutions": "dcgan",
-    "inline_products": "mlp-small",
-    "hoist": "mlp-784",
-    "norms": "dcgan-norm",
-    "share": "dcgan-norm",
+    "fold_zeros": ("dcgan", "fp32"),
+    "share": ("dcgan", "R1"),
+    "merge_products": ("mlp-784", "fp32"),
+    "weight_gradients": ("residual", "fp32"),
+    "pointwise_convolutions": ("residual", "bf16"),
+    "thin_convolutions": ("dcgan", "bf16"),
+    "channels_last": ("dcgan", "fp32"),
+    "inline_convolutions": ("dcgan", "fp32"),
+    "inline_products": ("mlp-small", "fp32"),
+    "hoist": ("mlp-784", "fp32"),
 }
 
 
-def compiled(workload: str, *without: str) -> Funcgan:
+def repeating_step(workload: str) -> measure.Task:
+    """A loss and R1 that each score the real batch, as a user's own recipe would."""
+
+    def loss(ctx: fg.Context, real: torch.Tensor) -> Any:
+        score = ctx.net("critic")
+        return {"critic": (-score(real)).exp().mean() + fg.penalties.r1(score, real)}
+
+    _, critic, real = build(WORKLOADS[workload], measure.CPU)
+    game = fg.Game(
+        nets={"critic": critic},
+        players={"critic": fg.Player("critic", fg.optim.adam(1e-4))},
+        phases=[fg.Phase("critic", loss, "critic")],
+        compile="require",
+    )
+    state = game.init()
+    return lambda: game.step(state, real)
+
+
+def compiled(workload: str, form: str, *without: str) -> measure.Task:
     passes.disabled.update(without)
-    route = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile="require")
-    route.step()
+    if form == "R1":
+        step = repeating_step(workload)
+    else:
+        step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile="require", precision=form).step
+    step()
     passes.disabled.clear()
-    return route
+    return step
 
 
-def main(rounds: int = 15, out: Path = Path("runs/benchmarks/graph_passes.json")) -> None:
+def main(
+    only: Annotated[list[str] | None, typer.Argument(help=f"From: {', '.join(SHOWN_ON)}.")] = None,
+    rounds: int = 15,
+    out: Path = Path("runs/benchmarks/graph_passes.json"),
+) -> None:
+    if unknown := set(only or ()) - set(SHOWN_ON):
+        raise typer.BadParameter(f"No pass {sorted(unknown)}. Choose from: {', '.join(SHOWN_ON)}.")
     measure.use_threads(1)
     rows = []
-    for name, workload in SHOWN_ON.items():
-        tasks = {"with": compiled(workload).step, "without": compiled(workload, name).step}
+    for name in only or SHOWN_ON:
+        case = SHOWN_ON[name]
+        tasks = {"with": compiled(*case), "without": compiled(*case, name)}
         times = measure.interleaved(tasks, rounds=rounds)
-        rows.append({"pass": name, "workload": workload, **measure.summary(times["with"], times["without"])})
+        rows.append({"pass": name, "on": ", ".join(case), **measure.summary(times["with"], times["without"])})
     measure.print_table(rows)
     measure.save(out, {**measure.machine(), "results": rows})
 

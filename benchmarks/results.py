@@ -29,7 +29,7 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
     clustering = {"purity": 0.764, "nmi": 0.734, "ari": 0.634, "accuracy": None}
     return {
         "pendigits": (
-            ["cluster_gan.py", "--data", data / "pendigits", "--label", -1],
+            ["cluster_gan.py", "--data", data / "pendigits", "--label", -1, "--steps", 400_000],
             clustering | {f"kmeans_{name}": None for name in clustering},
         ),
         "mnist-usps": (

@@ -16,7 +16,6 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from funcgan._compiler import norms
 from funcgan._modules.blame import culprit
 from funcgan.errors import CompileError
 
@@ -56,7 +55,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.Gr
     before = _host_random_state()
 
     def run(*flat: Tensor) -> Any:
-        with _DataAssignment(), norms.FromPrimitives(), torch.autocast(flat[0].device.type, enabled=False):
+        with _DataAssignment(), torch.autocast(flat[0].device.type, enabled=False):
             return function(*flat)
 
     with torch.inference_mode(False):

@@ -20,7 +20,7 @@ CPU = (
 )
 CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/gpu.py tries them.
 
-disabled: set[str] = set()  # For the benchmark that shows what each pass, or "norms", gains.
+disabled: set[str] = set()  # For the benchmark that shows what each pass gains.
 
 
 def run(names: Iterable[str], module: fx.GraphModule) -> None:
