@@ -243,6 +243,10 @@ def test_dict_inputs(compile):
     assert_matches([state], 1e-11, critic=train_plainly(critic, data))
 
 
+def differentiable_once(module, x):
+    return x * nn.functional.multi_margin_loss(x.flatten(1), torch.zeros(len(x), dtype=torch.int64))
+
+
 def holding_its_tensor():
     gain = nn.Parameter(torch.ones(()))
     return Apply(lambda m, x: x * gain, gain=gain)
@@ -257,7 +261,7 @@ def holding_its_tensor():
         (lambda: critic_with(holding_its_tensor()), "original parameter '1.gain'"),
         (lambda: critic_with(Apply(lambda m, x: zoo.Once.apply(x))), "Once is @once_differentiable"),
         (lambda: critic_with(Apply(lambda m, x: x + torch.poisson(x.abs()))), "'1'.*poisson.*torch.rand"),
-        (lambda: critic_with(Apply(lambda m, x: torch.cdist(x, x.flip(0) + 1, 1))), r"lacks; submodule '1'"),
+        (lambda: critic_with(Apply(differentiable_once)), r"lacks; submodule '1'"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
