@@ -43,8 +43,8 @@ def interleaved(
     """Seconds a call in each round. The tasks take turns, so that a drift in the machine's speed hits all."""
     calls = {}
     for name, task in tasks.items():
-        first = seconds(task, device)
-        calls[name] = max(1, int(0.08 / (first if first > 0.5 else seconds(task, device))))
+        task()  # It may compile.
+        calls[name] = max(1, int(0.08 / seconds(task, device)))
     times: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(rounds):
         for name, task in tasks.items():
