@@ -11,7 +11,9 @@ from workloads import WORKLOADS, Workload
 
 def figures(workload: Workload, rounds: int) -> dict[str, object]:
     ours = Funcgan(workload, measure.CPU, NEVER, compile="require")
-    times = measure.interleaved({"loop": ByHand(workload, measure.CPU).step, "ours": ours.step}, rounds=rounds)
+    times = measure.interleaved(
+        {"loop": ByHand(workload, measure.CPU).step, "ours": ours.step}, rounds=rounds
+    )
     loop, compiled = (measure.summary(own, times["loop"]) for own in times.values())
     return {
         "workload": workload.title,
