@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from funcgan._compiler.passes.editing import aten, call, is_call, item, rewrite, value
+from funcgan._compiler.passes.editing import aten, call, is_call, item, rewrite, value, with_bias
 
 
 def run(module: fx.GraphModule) -> None:
@@ -31,11 +31,7 @@ def run(module: fx.GraphModule) -> None:
         if is_call(node, aten.convolution.default) and value(node).ndim == 4:
             inputs, weight, bias, *settings = node.args
             result = call(aten.convolution.default, last(inputs), last(weight), None, *settings)
-            return (
-                result
-                if bias is None
-                else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
-            )
+            return with_bias(result, bias)
         if is_call(node, operator.getitem) and is_call(node.args[0], aten.convolution_backward.default):
             gradient, inputs, weight, _, *settings, _ = node.args[0].args
             index = node.args[1]

@@ -61,3 +61,10 @@ def rewrite(module: fx.GraphModule, rule: Rule) -> None:
             if replacement is not None and replacement is not node:
                 node.replace_all_uses_with(replacement)
     graph.eliminate_dead_code()
+
+
+def with_bias(images: fx.Node, bias: fx.Node | None) -> fx.Node:
+    """Adds a 2-D convolution's bias, if it has one."""
+    if bias is None:
+        return images
+    return call(aten.add.Tensor, images, call(aten.reshape.default, bias, [-1, 1, 1]))

@@ -12,7 +12,7 @@ from torch import fx
 
 from funcgan._compiler.lowerings import kernels, materialize
 from funcgan._compiler.lowerings.convolution import CORRELATE, GATHER, SCATTER
-from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value
+from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value, with_bias
 
 
 def run(module: fx.GraphModule) -> None:
@@ -44,9 +44,7 @@ def run(module: fx.GraphModule) -> None:
             output = call(GATHER, images, window_first(weight), size, *pairs)
         else:
             output = call(SCATTER, images, weight, size, *pairs)
-        if bias is None:
-            return output
-        return call(aten.add.Tensor, output, call(aten.reshape.default, bias, [-1, 1, 1]))
+        return with_bias(output, bias)
 
     if kernels.INSTRUCTIONS:
         rewrite(module, rule)

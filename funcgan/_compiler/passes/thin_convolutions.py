@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value
+from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value, with_bias
 
 _FEW = 4
 
@@ -61,11 +61,7 @@ def _rule(node: Any) -> fx.Node | None:
     if not transposed or not _suits(node, weight, stride, padding, dilation, groups):
         return None
     result = _transposed(inputs, weight, stride, padding, value(node).shape[2:])
-    return (
-        result
-        if bias is None
-        else call(aten.add.Tensor, result, call(aten.reshape.default, bias, [-1, 1, 1]))
-    )
+    return with_bias(result, bias)
 
 
 def run(module: fx.GraphModule) -> None:
