@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from funcgan.nets._modulation import modulated_conv
+from funcgan.nets._style_layers import modulated_conv
 
 Form = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -13,7 +13,7 @@ SOURCES = sorted(
     path for path in (ROOT / "funcgan").rglob("*.py") if path.parent.name + path.stem != "funcgan__init__"
 )
 LAYERS = [
-    "errors _checks",
+    "errors _checks _files",
     "tree random _packing _collectives _modules _model _latents distributed",
     "schedules optim losses _inner jacobians penalties",
     "_compiler",

@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from funcgan import nets
 from funcgan.errors import InputError
-from funcgan.nets import _resample
-from funcgan.nets._modulation import modulated_conv
-from funcgan.nets._style_critic import append_minibatch_stddev
+from funcgan.nets import _style_layers
+from funcgan.nets._style import append_minibatch_stddev
+from funcgan.nets._style_layers import modulated_conv
 
 FILTER = np.outer([1, 3, 3, 1], [1, 3, 3, 1]) / 64
 
@@ -42,10 +42,10 @@ def with_zeros(images):
 
 def test_resampling_equals_the_explicit_filter():
     images, weight = randn(2, 3, 6, 8), randn(4, 3, 3, 3)
-    torch.testing.assert_close(_resample.upsample(images), blurred(with_zeros(images))[..., 1:-2, 1:-2])
-    torch.testing.assert_close(_resample.downsample(images), blurred(images)[..., 2:-1:2, 2:-1:2])
+    torch.testing.assert_close(_style_layers.upsample(images), blurred(with_zeros(images))[..., 1:-2, 1:-2])
+    torch.testing.assert_close(_style_layers.downsample(images), blurred(images)[..., 2:-1:2, 2:-1:2])
     expected = F.conv2d(blurred(images), weight)[..., 1::2, 1::2]
-    torch.testing.assert_close(_resample.downsampling_conv(images, weight), expected)
+    torch.testing.assert_close(_style_layers.downsampling_conv(images, weight), expected)
 
 
 @pytest.mark.parametrize("up", [False, True])

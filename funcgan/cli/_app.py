@@ -10,13 +10,12 @@ import numpy as np
 import torch
 import typer
 
-from funcgan import metrics
+from funcgan import _files, metrics
 from funcgan.cli import _recipes
 from funcgan.cli._command import invoke, new_app
-from funcgan.cli._plain import plain_messages
 from funcgan.cli._trained import Trained
 from funcgan.errors import InputError
-from funcgan.training import _export, _files, _pictures
+from funcgan.training import _export, _pictures
 
 app = new_app(no_args_is_help=True, help="Train a GAN, then sample, evaluate and export its generator.")
 
@@ -61,7 +60,7 @@ def sample(
             _files.write(out / f"{index:06}.png", _pictures.png(_pictures.picture(image)))
     elif suffix == ".png":
         picture = _pictures.samples_picture(torch.cat(list(batches)), None, trained.data, classes)
-        _files.write(out, _pictures.png(picture))
+        _files.write(out, picture)
     elif suffix == ".csv" and not images:
         _pictures.write_samples(out, torch.cat(list(batches)), trained.data, classes)
     elif suffix == ".npy":
@@ -110,5 +109,4 @@ def export(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs the `funcgan` command on the command line's arguments, or on `args`."""
-    with plain_messages():
-        invoke(app, args, "funcgan")
+    invoke(app, args, "funcgan")

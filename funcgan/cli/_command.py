@@ -1,17 +1,40 @@
 """Turns a function into a training script with the shared flags."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from funcgan import _checks
+from funcgan import _checks, distributed
+from funcgan._files import JsonObject
 from funcgan.cli._flags import Flags
-from funcgan.cli._plain import plain_messages
+from funcgan.cli._recall import Recalled, recall, remembered
 from funcgan.cli._run import Run
-from funcgan.errors import InputError
+from funcgan.errors import FuncganError, InputError
+from funcgan.training import _processes
+
+
+def _show(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def plain_messages() -> Iterator[None]:
+    previous, warnings.showwarning = warnings.showwarning, _show
+    try:
+        yield
+    except (FuncganError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        warnings.showwarning = previous
 
 
 def new_app(**options: Any) -> typer.Typer:
@@ -21,17 +44,26 @@ def new_app(**options: Any) -> typer.Typer:
 def invoke(app: typer.Typer, args: Sequence[str] | None, name: str | None) -> None:
     """Returns on success, so that a command can be called from Python."""
     try:
-        app(None if args is None else [str(arg) for arg in args], prog_name=name)
+        with plain_messages():
+            app(None if args is None else [str(arg) for arg in args], prog_name=name)
     except SystemExit as ending:
         if ending.code:
             raise
 
 
-def command(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def command(
+    *, earlier_defaults: Mapping[str, object] | None = None, **defaults: object
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorates `main(run: Run, ...)`. Calling `main()` then parses the command line, or `main(args)` a list.
 
-    `defaults` replace those of the shared flags. Each further parameter of `main` becomes a flag, and a
-    setting that must be the same for the run to resume.
+    Each further parameter of `main` becomes a flag, and a setting that must be the same for the run to
+    resume. A flag that is left out has the value that the run in `--out` remembers, so a script's defaults
+    apply to new runs only.
+
+    Args:
+        earlier_defaults: By flag, the value for a run folder that has no record of that flag. When you add a
+            flag, give the value here that does what the script did before.
+        **defaults: Defaults for the shared flags, such as `steps=5000`.
     """
     shared = inspect.signature(Flags).parameters
     for name in defaults:
@@ -49,11 +81,47 @@ def command(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
         parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
         parameters += [flag.replace(default=values.get(name, flag.default)) for name, flag in shared.items()]
 
-        def parsed(**given: Any) -> None:
-            flags = {name: given.pop(name) for name in shared}
-            with plain_messages():
-                function(Run(**flags, _settings=given), **given)
+        flags = {parameter.name: parameter for parameter in parameters}
+        for name in earlier_defaults or {}:
+            _checks.one_of("flag in earlier_defaults:", name, flags)
 
+        def use_recalled(context: typer.Context) -> None:
+            distributed.init(context.params["device"])
+            out = Path(context.params["out"]).expanduser()
+            recalled = _processes.on_first(lambda: recall(out), distributed.world_size())
+            default = remembered(
+                {
+                    option.name: option.default
+                    for option in context.command.params
+                    if option.name in flags and not callable(option.default)
+                }
+            )
+            context.obj = recalled and _fitted(recalled, flags, default | remembered(earlier_defaults or {}))
+            # The parser turns JSON back into the flags' types. It takes None for no value at all.
+            context.default_map = {
+                name: value
+                for name, value in (context.obj.flags if context.obj else {}).items()
+                if value is not None and value != default.get(name)
+            }
+
+        def parsed(_context: typer.Context, _recall: bool, **given: Any) -> None:
+            recalled: Recalled | None = _context.obj
+            for name, value in (recalled.flags if recalled else {}).items():
+                source = _context.get_parameter_source(name)
+                if value is None and source is not None and source.name == "DEFAULT":
+                    given[name] = None
+            settings = {parameter.name: given[parameter.name] for parameter in own}
+            run = Run(**{name: given[name] for name in shared}, _settings=settings, _recalled=recalled)
+            with plain_messages():  # Inside the parser too, which has its own ending for Ctrl-C.
+                function(run, **settings)
+
+        # Eager options are parsed in this order before all others, so the last sees --out and --device.
+        hook = Annotated[bool, typer.Option("--recall", hidden=True, is_eager=True, callback=use_recalled)]
+        parameters = [
+            *parameters,
+            inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
+            inspect.Parameter("_recall", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=hook),
+        ]
         vars(parsed)["__signature__"] = inspect.Signature(parameters)
         parsed.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
 
@@ -66,3 +134,21 @@ def command(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., No
         return main
 
     return decorate
+
+
+def _fitted(recalled: Recalled, flags: Mapping[str, inspect.Parameter], fallback: JsonObject) -> Recalled:
+    """`recalled` with the values that this script's `flags` can take."""
+    if recalled.settings.keys() - flags.keys():  # Another script's run, which `fit` will refuse.
+        return recalled._replace(flags={})
+    values = {
+        name: value
+        for name, value in (fallback | recalled.flags).items()
+        if name in flags and (value is not None or _takes_none(flags[name].annotation))
+    }
+    return recalled._replace(flags=values)
+
+
+def _takes_none(annotation: object) -> bool:
+    return type(None) in get_args(
+        get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+    )

@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from funcgan._files import JsonObject
 from funcgan.errors import InputError
 
 
-def _flag(text: str, *names: str, **options: Any) -> Any:
+def _flag(text: str, *names: str, **options: Any) -> object:
     return typer.Option(*names, help=text, rich_help_panel="Run", **options)
 
 
-def _data_flag(text: str, *names: str, **options: Any) -> Any:
+def _data_flag(text: str, *names: str, **options: Any) -> object:
     return typer.Option(*names, help=text, rich_help_panel="Data", **options)
 
 
@@ -26,15 +27,19 @@ class Flags:
     steps: Annotated[int, _flag("Steps in all. A larger number extends a run.", min=1)] = 10_000
     batch_size: Annotated[int, _flag("Samples in a batch, over all processes.", min=1)] = 64
     seed: Annotated[int, _flag("Sets the weights, the noise and the order of the data.")] = 0
-    out: Annotated[Path, _flag("The run folder. A run that is there is resumed.")] = Path("runs")
-    device: Annotated[Any, _flag("auto, cpu, cuda, cuda:1 and so on.", parser=str, metavar="NAME")] = "auto"
+    out: Annotated[Path, _flag("The run folder. A run that is there is resumed.", is_eager=True)] = Path(
+        "runs"
+    )
+    device: Annotated[
+        Any, _flag("auto, cpu, cuda, cuda:1 and so on.", parser=str, metavar="NAME", is_eager=True)
+    ] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], _flag("Parameters stay in fp32.")] = "fp32"
     compile: Annotated[bool, _flag("Compile the step.")] = True
     accumulate: Annotated[int, _flag("Micro-batches in a batch, to save memory.", min=1)] = 1
     init_from: Annotated[Path | None, _flag("Start from the weights alone of another run.")] = None
     log_every: Annotated[int, _flag("Steps between log rows.", min=1)] = 100
     save_every: Annotated[int, _flag("Steps between checkpoints.", min=1)] = 1000
-    tensorboard: Annotated[bool, _flag("Log for TensorBoard too.", "--tensorboard")] = False
+    tensorboard: Annotated[bool, _flag("Log for TensorBoard too.")] = False
     size: Annotated[str | None, _data_flag("Resize images to a side, or to HEIGHTxWIDTH.")] = None
     channels: Annotated[int | None, _data_flag("1, 3 or 4.")] = None
     label: Annotated[str | None, _data_flag("A table's label column, by name or index from 0.")] = None
@@ -47,10 +52,15 @@ class Flags:
     encoding: Annotated[str | None, _data_flag("A table's encoding, such as cp1251.")] = None
 
 
-def load_options(flags: Flags) -> dict[str, Any]:
+LOAD_FLAGS = (
+    *("size", "channels", "label", "split", "skip_unreadable", "layout", "value_range"),
+    *("decimal", "header", "encoding"),
+)
+
+
+def load_options(flags: Flags) -> JsonObject:
     """The keywords for `funcgan.data.load`."""
-    names = ("channels", "split", "skip_unreadable", "layout", "value_range", "decimal", "header", "encoding")
-    options = {name: getattr(flags, name) for name in names}
+    options = {name: getattr(flags, name) for name in LOAD_FLAGS}
     label = flags.label
     options["label"] = int(label) if label is not None and re.fullmatch(r"-?\d+", str(label)) else label
     options["size"] = None if flags.size is None else _size(str(flags.size))

@@ -1,4 +1,4 @@
-"""The example scripts, which are what `funcgan train` runs."""
+"""The example scripts that `funcgan train` runs."""
 
 import ast
 import importlib.util
@@ -8,13 +8,15 @@ from pathlib import Path
 
 from funcgan import _checks
 
+RECIPES = ("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann")
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def scripts() -> dict[str, Path]:
     """A wheel has them inside the package; a checkout has them beside it."""
     folder = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parent / "examples"
-    return {path.stem.replace("_", "-"): path for path in sorted(folder.glob("[!_.]*.py"))}
+    return {name: folder / f"{name.replace('-', '_')}.py" for name in RECIPES}
 
 
 def listing() -> str:

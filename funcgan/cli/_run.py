@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
-from funcgan import Game, State, distributed, training
+from funcgan import Game, State, _files, distributed, training
+from funcgan._files import JsonObject
 from funcgan.cli._flags import Flags, load_options
+from funcgan.cli._recall import Recalled, location, remembered
 from funcgan.data import Images, Table, load
-from funcgan.data._builtin import NAMES
 from funcgan.recipes._options import GameOptions
-from funcgan.training import _checkpoint, _files, _ranks
-from funcgan.training._fit import Callback
+from funcgan.training import _checkpoint, _processes
+from funcgan.training._fit import Callback, Data
 from funcgan.training._folder import SUMMARY
 
 
@@ -26,13 +26,16 @@ class Run(Flags):
     """
 
     horizon: int = field(init=False)
-    _settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    _settings: JsonObject = field(default_factory=dict, repr=False)
+    _recalled: Recalled | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        given = {flag.name: getattr(self, flag.name) for flag in fields(Flags)}
+        self._flags = remembered(given | self._settings)
         self.out = self.out.expanduser()
         self.device = distributed.init(self.device)
-        self.horizon = _ranks.on_first(self._first_steps, distributed.world_size())
-        self._loaded: dict[str, dict[str, Any]] = {}
+        self.horizon = self._recalled.horizon if self._recalled else self.steps
+        self._loaded: dict[str, JsonObject] = {}
         torch.manual_seed(self.seed % 2**64)
 
     @property
@@ -50,14 +53,13 @@ class Run(Flags):
         path, options = self.data if path is None else path, load_options(self) | overrides
         data = load(path, **options)
         if isinstance(path, str | os.PathLike):
-            where = path if path in NAMES else str(Path(path).expanduser().resolve())
-            self._loaded[data.describe()["fingerprint"]] = {"path": where, "options": options}
+            self._loaded[data.describe()["fingerprint"]] = {"path": location(path), "options": options}
         return data
 
     def fit(
         self,
         game: Game,
-        data: Any,
+        data: Data,
         *,
         steps: int | None = None,
         stage: str | None = None,
@@ -70,7 +72,7 @@ class Run(Flags):
         """
         out = self.out / (stage or "")
         if state is None:
-            resumes = _ranks.on_first((out / _checkpoint.NAME).exists, distributed.world_size())
+            resumes = _processes.on_first((out / _checkpoint.NAME).exists, distributed.world_size())
             if self.init_from is None or resumes:
                 state = game.init(self.seed)
             else:
@@ -84,8 +86,14 @@ class Run(Flags):
             out=out,
             log_every=self.log_every,
             save_every=self.save_every,
-            settings=self._settings | shared,
-            notes={"horizon": self.horizon, "stage": stage, "loaded": self._loaded},
+            settings=self._compared_settings() | shared,
+            notes={
+                "horizon": self.horizon,
+                "stage": stage,
+                "loaded": self._loaded,
+                "flags": self._flags,
+                "data": location(self._flags["data"]),
+            },
             callbacks=callbacks,
             tensorboard=self.tensorboard,
         )
@@ -93,20 +101,21 @@ class Run(Flags):
             print(f"Step {state.step} is in {out}")
         return state
 
-    def summarize(self, **figures: Any) -> None:
+    def summarize(self, **figures: object) -> None:
         """Prints `figures`, and merges them into `summary.json`."""
         if self.is_first:
-            figures = _files.plain(figures)
+            figures = _files.as_json(figures)
             _files.write_json(self.out / SUMMARY, _files.read_json(self.out / SUMMARY) | figures)
             for name, value in figures.items():
                 print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
 
-    def _first_steps(self) -> int:
-        own = _checkpoint.recorded_run(self.out / _checkpoint.NAME)
-        if own is not None:
-            return own["notes"].get("horizon", own["horizon"])
-        for path in sorted(self.out.glob(f"*/{_checkpoint.NAME}")):
-            stage = _checkpoint.recorded_run(path)
-            if stage is not None and stage["notes"].get("stage") == path.parent.name:
-                return stage["notes"]["horizon"]
-        return self.steps
+    def _compared_settings(self) -> JsonObject:
+        """A flag that is newer than the run counts only once it is changed."""
+        if self._recalled is None:
+            return self._settings
+        flags, settings, _ = self._recalled
+        return {
+            name: value
+            for name, value in self._settings.items()
+            if name in settings or flags.get(name, self._flags[name]) != self._flags[name]
+        }

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from funcgan import Latents, Model, data, distributed, random
-from funcgan.data._builtin import NAMES
+from funcgan._files import JsonObject
+from funcgan.data._load import BUILT_IN
 from funcgan.errors import InputError
 from funcgan.nets import _spec
 from funcgan.training import _checkpoint, _folder
@@ -37,7 +37,7 @@ class Trained:
             checkpoint.step,
             distributed.init(device),
         )
-        self.latents, self.data = Latents(**run["game"]["latents"]), _folder.source(run)
+        self.latents, self.data = Latents(**run["game"]["latents"]), _folder.imitated_data(run)
         self.spec, self.ema = run["generator"], "generator" in run["game"]["ema"]
         self._origin = run["notes"].get("loaded", {}).get(self.data.get("fingerprint"))
         where = "ema/generator/{}/" if self.ema else "{}/generator/"
@@ -58,17 +58,17 @@ class Trained:
         for index, part in enumerate(zip(*(tensor.split(size) for tensor in inputs), strict=True)):
             key = random.fold_in(noise_key, index) if index else noise_key
             with torch.no_grad():
-                found = self._model.apply(self._params, self._buffers, *part, key=key, training=False)[0]
-            yield found.cpu()
+                samples = self._model.apply(self._params, self._buffers, *part, key=key, training=False)[0]
+            yield samples.cpu()
 
     def real(self, path: str | None) -> tuple[Tensor | data.Images | data.Table, str]:
         """Real samples, read and scaled as the training data was, and which split they are."""
         if path is None and self._origin is None:
             raise InputError(f"The run in {self.folder} does not say where its data is. Give --data.")
-        options: dict[str, Any] = dict(self._origin["options"]) if self._origin else {}
+        options: JsonObject = dict(self._origin["options"]) if self._origin else {}
         if self.data.get("kind") == "images":
             options |= {"channels": self.data["shape"][0], "size": tuple(self.data["shape"][1:])}
-        if path is None and self._origin["path"] not in NAMES and not Path(self._origin["path"]).exists():
+        if path is None and self._origin["path"] not in BUILT_IN and not Path(self._origin["path"]).exists():
             raise InputError(f"The run's data is no longer at {self._origin['path']}. Give --data.")
         source = self._origin["path"] if path is None else path
         options["split"] = split = "test" if "test" in data.splits(source) else None

@@ -1,10 +1,8 @@
 """From a user's files to batches on the device. See docs/data.md."""
 
-from funcgan.data._batches import Batches
-from funcgan.data._images import Images
+from funcgan.data._batches import Batches, prefetch
+from funcgan.data._items import Images
 from funcgan.data._load import load, splits
-from funcgan.data._prefetch import prefetch
-from funcgan.data._table import Scaling, Table
-from funcgan.data._write import write_table
+from funcgan.data._table import Scaling, Table, write_table
 
 __all__ = ["Batches", "Images", "Scaling", "Table", "load", "prefetch", "splits", "write_table"]

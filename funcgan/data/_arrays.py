@@ -8,13 +8,10 @@ import torch
 from einops import rearrange
 
 from funcgan.data import _cache
-from funcgan.data._columns import default_names, find_column
-from funcgan.data._dataset import chunks, digest
-from funcgan.data._images import Images, to_unit
-from funcgan.data._labels import Labels, encode
+from funcgan.data._items import Images, Labels, chunks, digest, encode_labels, to_unit
 from funcgan.data._options import Options, option
-from funcgan.data._resize import resize_batch
-from funcgan.data._table import Table
+from funcgan.data._pixels import resize_batch
+from funcgan.data._table import Table, default_names, find_column
 from funcgan.errors import FuncganWarning, InputError
 
 _IN_MEMORY_BYTES = 1 << 29
@@ -49,7 +46,7 @@ def _table(array: np.ndarray, labels: Labels | None, options: Options, name: str
         index = find_column(options.label, columns, name)
         if len(columns) == 1:
             raise InputError(f"{name} has no column but the label. Leave out {option('label')}.")
-        labels = encode(values[:, index])
+        labels = encode_labels(values[:, index])
         values = np.delete(values, index, axis=1)
         del columns[index]
     return Table(values, columns, labels)

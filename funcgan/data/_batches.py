@@ -1,25 +1,32 @@
-"""An endless, resumable stream of shuffled batches."""
+"""Streams of batches: their order, and preparing them ahead of the step on its device."""
 
 import contextlib
 import math
-from collections.abc import Generator, Iterator, Mapping
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from funcgan.data._dataset import Items
-from funcgan.data._order import index_blocks
-from funcgan.data._prefetch import as_tensor, in_thread, map_tensors, on_device, resolve, stage
+from funcgan._files import JsonObject
+from funcgan.data._items import Items
 from funcgan.errors import InputError
 
 _BLOCK_ELEMENTS = 1 << 17  # gathered in one go; as float32 they stay in a core's cache
 _BLOCK_BATCHES = 256
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_AHEAD = 2
+_STOP_SECONDS = 2.0
 
 Column = Items | Tensor | np.ndarray
+Batch: TypeAlias = Any  # Tensors in tuples, lists and dicts, as the caller's data has them.
+Stream = Generator[Batch, None, None]
+T = TypeVar("T")
 
 
 class Batches:
@@ -44,12 +51,12 @@ class Batches:
         if self._count == 0:
             raise InputError("The data holds no items. Give at least one.")
 
-    def __iter__(self) -> Generator[Any, None, None]:
+    def __iter__(self) -> Stream:
         return self.iterate()
 
     def iterate(
         self, start: int = 0, *, device: str | torch.device = "cpu", rank: int = 0, world_size: int = 1
-    ) -> Generator[Any, None, None]:
+    ) -> Stream:
         """The batches from step `start` on, on `device`. Process `rank` gets its equal slice of each."""
         _check_integer("start=", start, 0)
         _check_integer("world_size=", world_size, 1)
@@ -60,13 +67,15 @@ class Batches:
                 f"A batch of {self.batch_size} does not divide among {world_size} processes. "
                 f"Set batch_size= (--batch-size on the command line) to a multiple of {world_size}."
             )
-        target = resolve(device)
+        target = resolve_device(device)
         if self._columns:
             return self._from_columns(start, target, rank, world_size)
         rows = self._rows(start, 1, rank, world_size)
-        return on_device(in_thread(_staged(self._collate(block.tolist()), target) for block in rows), target)
+        return on_device(
+            in_thread(_pinned_batch(self._collate(block.tolist()), target) for block in rows), target
+        )
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """What decides the stream, as JSON-able values. Only `load`'s data sets carry a fingerprint."""
         source = self.source.describe() if isinstance(self.source, Items) else {"count": self._count}
         return {"source": source, "batch_size": self.batch_size, "seed": self.seed, "labels": self.labels}
@@ -76,14 +85,12 @@ class Batches:
         for block in index_blocks(self._count, self.seed, start * self.batch_size, steps * self.batch_size):
             yield block.reshape(steps, world_size, -1)[:, rank].ravel()
 
-    def _from_columns(
-        self, start: int, device: torch.device, rank: int, world_size: int
-    ) -> Generator[Any, None, None]:
+    def _from_columns(self, start: int, device: torch.device, rank: int, world_size: int) -> Stream:
         # Gathering, pinning and copying cost microseconds a call, so many small batches share each call.
         elements = self.batch_size // world_size * sum(map(_item_elements, self._columns))
         steps = max(1, min(_BLOCK_BATCHES, _BLOCK_ELEMENTS // max(1, elements)))
         blocks = (
-            [stage(_gather(column, rows), device) for column in self._columns]
+            [pinned(_gather(column, rows), device) for column in self._columns]
             for rows in self._rows(start, steps, rank, world_size)
         )
         on_host = all(not isinstance(column, Tensor) or column.is_cpu for column in self._columns)
@@ -95,7 +102,7 @@ class Batches:
                 parts = [tensor.unflatten(0, (steps, -1)).unbind() for tensor in block]
                 yield from zip(*parts, strict=True) if as_tuple else parts[0]
 
-    def _collate(self, rows: list[int]) -> Any:
+    def _collate(self, rows: list[int]) -> Batch:
         get_many = getattr(self.source, "__getitems__", None)
         items = get_many(rows) if get_many else [self.source[row] for row in rows]
         first = items[0]
@@ -158,12 +165,12 @@ def _gather(column: Column, rows: np.ndarray) -> Tensor:
         return column.batch(rows)
     if isinstance(column, np.ndarray):
         return as_tensor(column.take(rows, axis=0) if column.flags.c_contiguous else column[rows])
-    index = stage(torch.from_numpy(rows), column.device).to(column.device, non_blocking=column.is_cuda)
+    index = pinned(torch.from_numpy(rows), column.device).to(column.device, non_blocking=column.is_cuda)
     return column.detach().index_select(0, index)
 
 
-def _staged(batch: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: stage(tensor, device), batch)
+def _pinned_batch(batch: Batch, device: torch.device) -> Batch:
+    return map_tensors(lambda tensor: pinned(tensor, device), batch)
 
 
 def _item_elements(column: Column) -> int:
@@ -171,7 +178,7 @@ def _item_elements(column: Column) -> int:
 
 
 def _on_disk(column: Column) -> bool:
-    return column._on_disk if isinstance(column, Items) else isinstance(column, np.memmap)
+    return column.mapped if isinstance(column, Items) else isinstance(column, np.memmap)
 
 
 def _check_integer(name: str, value: object, least: int | None = None) -> None:
@@ -179,3 +186,141 @@ def _check_integer(name: str, value: object, least: int | None = None) -> None:
         raise InputError(f"{name} must be an integer, not {value!r}.")
     if least is not None and int(value) < least:
         raise InputError(f"{name} must be at least {least}, not {value}.")
+
+
+# The order of items: one permutation an epoch, laid end to end. Saved runs depend on it, so it rests on
+# integer arithmetic alone and on no library's generator.
+
+
+def index_blocks(count: int, seed: int, position: int, length: int) -> Iterator[np.ndarray]:
+    """Consecutive blocks of `length` indices into `count` items, from `position` in the endless order."""
+    epoch, skip = divmod(position, count)
+    at_once = -(-length // count)
+    pending = _permutations(count, seed, epoch, at_once)[skip:]
+    while True:
+        if len(pending) < length:
+            epoch += at_once
+            pending = np.concatenate([pending, _permutations(count, seed, epoch, at_once)])
+        yield pending[:length]
+        pending = pending[length:]
+
+
+def _permutations(count: int, seed: int, first: int, epochs: int) -> np.ndarray:
+    """Sorts the items of each epoch by a hash. The index rides in the low bits, which also breaks ties."""
+    key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)
+    epoch_keys = _mix(key + np.arange(first, first + epochs, dtype=np.uint64) * _GOLDEN)
+    index = np.arange(count, dtype=np.uint64)
+    low_bits = np.uint64((1 << (count - 1).bit_length()) - 1)
+    hashes = _mix(epoch_keys[:, None] + index * _GOLDEN)
+    hashes &= ~low_bits
+    hashes |= index
+    hashes.sort(axis=1)
+    hashes &= low_bits
+    return hashes.view(np.int64).ravel()
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """splitmix64's finaliser, in place."""
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def prefetch(iterable: Iterable[Batch], device: str | torch.device = "cpu") -> Stream:
+    """The batches of `iterable` on `device`, read a few ahead in a thread.
+
+    A batch is a tensor or an array, or tuples, lists and dicts of them. Arrays become tensors of the same
+    dtype. The iterable's exceptions are raised here, and closing the generator stops the thread.
+    """
+    target = resolve_device(device)
+    try:
+        batches = iter(iterable)
+    except TypeError as error:
+        raise InputError(
+            f"prefetch() takes an iterable of batches, not {type(iterable).__name__}."
+        ) from error
+    # Copied, since an iterable may refill one buffer while the step still reads the batch before.
+    staged = (map_tensors(lambda tensor: pinned(tensor, target, copy=True), batch) for batch in batches)
+    return on_device(in_thread(staged), target)
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """With an index for CUDA: each thread has a current device of its own."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or the like of 'cuda:1'.") from error
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise InputError("CUDA is not available. Set device= (--device on the command line) to cpu.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def pinned(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
+    """Pin a host tensor that is bound for CUDA, so that its transfer need not wait."""
+    if device.type == "cuda" and tensor.device.type == "cpu" and not tensor.is_pinned():
+        with torch.cuda.device(device):
+            return tensor.pin_memory()
+    return tensor.clone() if copy else tensor
+
+
+def on_device(batches: Stream, device: torch.device) -> Stream:
+    # Only a copy to CUDA is ordered before the kernels that read it; one to the host must be waited for.
+    non_blocking = device.type == "cuda"
+    with contextlib.closing(batches):
+        for batch in batches:
+            yield map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), batch)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    """Apply `function` to each tensor and numeric array. Other leaves, such as names, pass through."""
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "buifc":
+        batch = as_tensor(batch)
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(function, value) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        parts = [map_tensors(function, part) for part in batch]
+        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
+    return batch
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Copies only what torch cannot share: read-only, strided or byte-swapped memory."""
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
+
+
+def in_thread(items: Iterator[T]) -> Generator[T, None, None]:
+    ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(_AHEAD)
+    stop = threading.Event()
+
+    def produce() -> None:
+        while not stop.is_set():
+            try:
+                item = next(items)
+            except BaseException as error:  # StopIteration too
+                ready.put((None, error))
+                return
+            ready.put((item, None))
+
+    thread = threading.Thread(target=produce, name="funcgan-prefetch", daemon=True)
+    thread.start()
+    try:
+        while True:
+            item, error = ready.get()
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            yield item
+    finally:
+        stop.set()
+        while not ready.empty():  # makes room for the one put that may still come
+            ready.get()
+        if thread is not threading.current_thread():  # the garbage collector may close it from there
+            thread.join(_STOP_SECONDS)  # bounded: a user's iterable may be blocked for good

@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 import sys
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from funcgan import _files
+from funcgan._files import JsonObject
 from funcgan.errors import InputError
 
 _VERSION = 1  # raise it when decoding changes
@@ -26,7 +27,7 @@ class Sink:
         self._file = file
         self._folder = folder
 
-    def write(self, chunks: Iterable[np.ndarray], size: int) -> dict[str, Any]:
+    def write(self, chunks: Iterable[np.ndarray], size: int) -> JsonObject:
         """Store (n, C, H, W) chunks of about `size` bytes in all. Returns the record of their layout."""
         free = shutil.disk_usage(self._folder).free
         if size > free:
@@ -35,7 +36,7 @@ class Sink:
                 f"Use a smaller size= (--size on the command line), or move the cache. {_ELSEWHERE}"
             )
         count = 0
-        record: dict[str, Any] = {}
+        record: JsonObject = {}
         for chunk in chunks:
             self._file.write(np.ascontiguousarray(chunk).data)
             count += len(chunk)
@@ -44,8 +45,8 @@ class Sink:
 
 
 def fetch(
-    source: object, state: object, build: Callable[[Sink], dict[str, Any]]
-) -> tuple[np.ndarray, dict[str, Any]]:
+    source: object, state: object, build: Callable[[Sink], JsonObject]
+) -> tuple[np.ndarray, JsonObject]:
     """The mapped pixels and the record of `source`, built anew unless they were built in this `state`."""
     folder = _root() / "images" / _key([_VERSION, source])
     name = _key(state)
@@ -54,16 +55,17 @@ def fetch(
         return _open(pixels, record)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        # One process decodes while the others wait. Without locks each decodes, and renames stay atomic.
+        with _files.locked(folder / "lock", wait=True):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 return _open(pixels, record)  # another process built it while this one waited
             for stale in folder.iterdir():
                 if stale.name != "lock":
                     with contextlib.suppress(OSError):
                         stale.unlink()
-            with _atomic(pixels) as file:
+            with _files.replacing(pixels) as file:
                 built = build(Sink(file, folder))
-            with _atomic(record) as file:
+            with _files.replacing(record) as file:
                 file.write(json.dumps(built).encode())
             return _open(pixels, record)
     except OSError as error:
@@ -83,32 +85,7 @@ def _key(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _open(pixels: Path, record: Path) -> tuple[np.ndarray, dict[str, Any]]:
+def _open(pixels: Path, record: Path) -> tuple[np.ndarray, JsonObject]:
     """Raises if either file is missing or cut short."""
     fields = json.loads(record.read_bytes())
     return np.memmap(pixels, fields["dtype"], mode="r", shape=tuple(fields["shape"])), fields
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lets one process decode while the others wait. Without locks each decodes, and renames stay atomic."""
-    with open(folder / "lock", "wb") as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextlib.contextmanager
-def _atomic(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

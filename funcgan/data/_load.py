@@ -1,4 +1,4 @@
-"""Tell what a path holds, and hand it to its reader."""
+"""Tell what a path holds and hand it to its reader, and the data sets that need no file."""
 
 import contextlib
 import os
@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from funcgan.data import _builtin, _idx, _listing, _numpy_files
+from funcgan.data import _array_files
 from funcgan.data._arrays import from_array
-from funcgan.data._image_files import read_images
-from funcgan.data._images import Images
-from funcgan.data._labels import encode
-from funcgan.data._options import Options, option
-from funcgan.data._table import Table, fit_scaling
-from funcgan.data._text_table import read_table
+from funcgan.data._image_files import SUFFIXES, find_images, read_images
+from funcgan.data._items import Images, Labels, encode_labels
+from funcgan.data._options import Options, checked_range, option
+from funcgan.data._table import Scaling, Table, fit_scaling, rescaled
+from funcgan.data._text.table import read_table
 from funcgan.errors import FuncganWarning, InputError
 
 Source = str | os.PathLike[str] | np.ndarray | torch.Tensor
@@ -27,6 +26,8 @@ Readers = dict[str | None, Callable[[Options], Images | Table]]  # by split; Non
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 _PICKLES = {".pkl", ".pickle", ".pt", ".pth"}
+_POINTS = 100_000
+_SIGMA = 0.01
 
 
 def load(
@@ -60,6 +61,7 @@ def load(
         header: Whether a table's first row names the columns, where its cells do not tell.
         encoding: A table's encoding, if it is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
     """
+    value_range = checked_range(value_range)
     options = Options(size, channels, label, skip_unreadable, layout, value_range, decimal, header, encoding)
     with _reading(path):
         readers = _readers(path)
@@ -82,7 +84,7 @@ def splits(path: Source) -> tuple[str, ...]:
 def _reading(path: Source) -> Iterator[None]:
     try:
         yield
-    except (*_idx.DAMAGED, zipfile.BadZipFile) as error:
+    except (*_array_files.DAMAGED, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
@@ -101,17 +103,15 @@ def _readers(source: Source) -> Readers:
         )
     path = Path(source).expanduser()
     name = os.fspath(source)
-    if name in _builtin.NAMES and (isinstance(source, str) or not path.exists()):
+    if name in BUILT_IN and (isinstance(source, str) or not path.exists()):
         return {None: partial(_built_in, name)}
     if not path.exists():
-        raise InputError(
-            f"{source} does not exist. Give a file, a folder, or one of {', '.join(_builtin.NAMES)}."
-        )
+        raise InputError(f"{source} does not exist. Give a file, a folder, or one of {', '.join(BUILT_IN)}.")
     return _folder_readers(path) if path.is_dir() else _file_readers(path)
 
 
 def _folder_readers(folder: Path) -> Readers:
-    if files := _idx.find(folder):
+    if files := _array_files.idx_files(folder):
         every = list(files.values())
         return {name: partial(_idx_images, files[name], every) for name in ("train", "test") if name in files}
     tables = [path for path in folder.glob("*.tra") if not path.name.startswith(".")]
@@ -128,13 +128,13 @@ def _file_readers(path: Path) -> Readers:
         raise InputError(
             f"{path} is a pickle, which can run code and is never loaded. Save it as .npz or .npy."
         )
-    if suffix == ".zip" or suffix in _listing.SUFFIXES:
+    if suffix == ".zip" or suffix in SUFFIXES:
         return _image_readers(path)
     if suffix == ".npy":
-        return {None: lambda options: from_array(_numpy_files.read_npy(path), None, options, str(path))}
+        return {None: lambda options: from_array(_array_files.read_npy(path), None, options, str(path))}
     if suffix == ".npz":
-        return {split: partial(_npz, path, split) for split in _numpy_files.npz_splits(path) or [None]}
-    if _idx.is_idx(path):
+        return {split: partial(_npz, path, split) for split in _array_files.npz_splits(path) or [None]}
+    if _array_files.is_idx(path):
         return {None: partial(_idx_images, path, [])}
     if suffix == ".tra" and (test := path.with_suffix(".tes")).is_file():
         return {"train": partial(_text, path, test), "test": partial(_text, test, path, scale_as_other=True)}
@@ -142,7 +142,7 @@ def _file_readers(path: Path) -> Readers:
 
 
 def _image_readers(path: Path) -> Readers:
-    listings = _listing.find_images(path)
+    listings = find_images(path)
     return {split: partial(read_images, listing) for split, listing in listings.items()}
 
 
@@ -150,24 +150,24 @@ def _built_in(name: str, options: Options) -> Images | Table:
     if Path(name).exists():
         message = f"Using the built-in {name!r}. For the file or folder of that name, write ./{name}."
         warnings.warn(message, FuncganWarning, stacklevel=3)
-    if name in _builtin.PICTURES:
-        pixels, labels = _builtin.PICTURES[name]()
+    if name in PICTURES:
+        pixels, labels = PICTURES[name]()
         return from_array(pixels, labels, replace(options, value_range=options.value_range or (0, 16)), name)
     options.check_for("the 2-D toys")
-    return _builtin.TOYS[name]()
+    return TOYS[name]()
 
 
 def _idx_images(path: Path, every: list[Path], options: Options) -> Images | Table:
-    labels = _idx.read_labels(path, [other for other in every if other != path])
-    return from_array(_idx.read(path), labels, options, str(path))
+    labels = _array_files.read_idx_labels(path, [other for other in every if other != path])
+    return from_array(_array_files.read_idx(path), labels, options, str(path))
 
 
 def _npz(path: Path, split: str | None, options: Options) -> Images | Table:
-    data = from_array(*_numpy_files.read_npz(path, split), options, str(path))
-    if isinstance(data, Table) and split == "test" and "train" in _numpy_files.npz_splits(path):
+    data = from_array(*_array_files.read_npz(path, split), options, str(path))
+    if isinstance(data, Table) and split == "test" and "train" in _array_files.npz_splits(path):
         train = _npz(path, "train", options)
         if isinstance(train, Table):
-            return data._scaled_as(train.scaling)
+            return rescaled(data, train.scaling)
     return data
 
 
@@ -179,5 +179,64 @@ def _text(path: Path, other: Path | None, options: Options, scale_as_other: bool
     sibling = read_table(other, options) if other and needed else own
     if len(sibling.columns) != len(own.columns):
         raise InputError(f"{path} and {other} differ in their number of columns. Give both the same.")
-    labels = None if own.labels is None or sibling.labels is None else encode(own.labels, sibling.labels)
+    labels = (
+        None if own.labels is None or sibling.labels is None else encode_labels(own.labels, sibling.labels)
+    )
     return Table(own.values, own.columns, labels, fit_scaling((sibling if scale_as_other else own).values))
+
+
+# The built-in data sets.
+
+
+def digits() -> tuple[np.ndarray, Labels]:
+    """scikit-learn's 1797 handwritten digits: (N, 8, 8) with values 0..16."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    return bunch.images.astype(np.uint8), encode_labels(bunch.target)
+
+
+def slanted_digits() -> tuple[np.ndarray, Labels]:
+    """The same digits in a second domain: (N, 16, 16), slanted, with a margin, and 0..16 as well."""
+    from scipy.ndimage import affine_transform
+
+    pixels, labels = digits()
+    to_source = np.array([[0.55, 0.0], [0.18, 0.6]])
+    offset = 3.5 - to_source @ (7.5, 7.5)
+    warped = [
+        affine_transform(image, to_source, offset, (16, 16), order=1, mode="grid-constant")
+        for image in pixels.astype(np.float64)
+    ]
+    # The small addend keeps exact halves from rounding either way on different machines.
+    return np.floor(np.stack(warped) + 0.500001).astype(np.uint8), labels
+
+
+def ring() -> Table:
+    angles = 2 * np.pi * np.arange(8) / 8
+    return _mixture(np.stack([np.cos(angles), np.sin(angles)], axis=1))
+
+
+def grid() -> Table:
+    ticks = np.linspace(-1, 1, 5)
+    return _mixture(np.array([(x, y) for x in ticks for y in ticks]))
+
+
+def swissroll() -> Table:
+    turn = np.random.RandomState(1).uniform(1.5 * np.pi, 4.5 * np.pi, _POINTS)
+    return _toy(np.stack([turn * np.cos(turn), turn * np.sin(turn)], axis=1) / 15, None)
+
+
+TOYS = {"ring": ring, "grid": grid, "swissroll": swissroll}
+PICTURES = {"digits": digits, "slanted-digits": slanted_digits}
+BUILT_IN = (*PICTURES, *TOYS)
+
+
+def _mixture(centres: np.ndarray) -> Table:
+    component = np.arange(_POINTS) % len(centres)
+    return _toy(centres[component], encode_labels(component))
+
+
+def _toy(centres: np.ndarray, labels: Labels | None) -> Table:
+    # RandomState's stream is frozen, and rounding hides libm's last bit: the fingerprint is portable.
+    points = centres + _SIGMA * np.random.RandomState(0).standard_normal(centres.shape)
+    return Table(points.round(6), ("x", "y"), labels, Scaling((-1, -1), (1, 1)))

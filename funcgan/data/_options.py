@@ -50,8 +50,6 @@ class Options:
             raise InputError(
                 f"{option('size')} is a side or (height, width), from 1 to {MAX_SIDE}, not {self.size!r}."
             )
-        if self.value_range is not None:
-            object.__setattr__(self, "value_range", _range(self.value_range))
 
     @property
     def height_width(self) -> tuple[int, int] | None:
@@ -73,7 +71,9 @@ def _is_size(size: object) -> bool:
     return len(sides) == 2 and all(isinstance(n, Integral) and 1 <= int(n) <= MAX_SIDE for n in sides)
 
 
-def _range(value_range: Sequence[float]) -> tuple[float, float]:
+def checked_range(value_range: Sequence[float] | None) -> tuple[float, float] | None:
+    if value_range is None:
+        return None
     try:
         low, high = map(float, value_range)
     except (TypeError, ValueError):

@@ -1,31 +1,42 @@
-"""A numeric table, and the scaling between its units and a network's."""
+"""A numeric table: its columns, the scaling between its units and a network's, and writing it as CSV."""
 
-from collections.abc import Mapping, Sequence
+import codecs
+import csv
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcgan.data._dataset import Items, digest
-from funcgan.data._labels import Labels
+from funcgan import _files
+from funcgan._files import JsonObject
+from funcgan.data._items import Items, Labels, digest
+from funcgan.data._options import option
+from funcgan.data._text.cells import guard
 from funcgan.errors import InputError
 
+Column = Collection[object] | np.ndarray | Tensor
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class Scaling:
     """Maps each column's `low`..`high` linearly onto [-1, 1]. A constant column maps to 0 and back.
 
     `Scaling(**table.describe()["scaling"])` rebuilds a table's scaling.
     """
 
-    low: Sequence[float]
-    high: Sequence[float]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "low", tuple(map(float, self.low)))
-        object.__setattr__(self, "high", tuple(map(float, self.high)))
+    def __init__(self, low: Iterable[float], high: Iterable[float]) -> None:
+        vars(self).update(low=tuple(map(float, low)), high=tuple(map(float, high)))
         if len(self.low) != len(self.high):
             raise InputError(f"low= has {len(self.low)} columns and high= has {len(self.high)}; match them.")
 
@@ -77,19 +88,82 @@ class Table(Items):
         self.scaling = scaling or fit_scaling(self.values)
         self._items = self.scaling.apply(self.values).numpy()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return self._describe("table", digest(self.values)) | {
             "columns": list(self.columns),
             "scaling": {"low": list(self.scaling.low), "high": list(self.scaling.high)},
         }
 
-    def _scaled_as(self, scaling: Scaling) -> "Table":
-        labels = None if self.labels is None else Labels(self.labels.numpy(), self.classes)
-        return Table(self.values, self.columns, labels, scaling)
-
     def _gather(self, rows: np.ndarray) -> np.ndarray:
         return self._items.take(rows, axis=0)
 
 
+def rescaled(table: Table, scaling: Scaling) -> Table:
+    labels = None if table.labels is None else Labels(table.labels.numpy(), table.classes)
+    return Table(table.values, table.columns, labels, scaling)
+
+
 def fit_scaling(values: np.ndarray) -> Scaling:
     return Scaling(values.min(axis=0), values.max(axis=0))
+
+
+def default_names(count: int) -> list[str]:
+    return [f"column_{index}" for index in range(count)]
+
+
+def fold(name: str) -> str:
+    """A name without the differences that people do not mean: case, spacing and Unicode form."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+def find_column(label: str | int, names: Sequence[str], source: str) -> int:
+    """A name wins over an index, since a command line gives both as text."""
+    if isinstance(label, str):
+        if label in names:
+            return names.index(label)
+        alike = [index for index, name in enumerate(names) if fold(name) == fold(label)]
+        if len(alike) == 1:
+            return alike[0]
+        if re.fullmatch(r"[+-]?\d+", label.strip()):
+            label = int(label)
+    if isinstance(label, Integral) and not isinstance(label, bool) and -len(names) <= label < len(names):
+        return int(label) % len(names)
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    raise InputError(
+        f"{source} has no column {label!r}. Set {option('label')} to a name ({listed}) "
+        f"or an index from {-len(names)} to {len(names) - 1}."
+    )
+
+
+def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> None:
+    """Write equally long sequences, arrays or tensors as CSV, atomically. Numbers keep every digit.
+
+    Text that a spreadsheet would evaluate or alter (`=A1`, `007`, `1-2`) gets a leading apostrophe,
+    which `load` takes off again.
+    """
+    for name, column in columns.items():
+        if isinstance(column, str) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) != 1:
+            raise InputError(f"Column {name!r} must be a one-dimensional sequence, with one value a row.")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"A table needs one or more columns of equal length, not {lengths}.")
+    try:
+        with _files.replacing(Path(path)) as file:
+            # Without the byte-order mark Excel reads the file in the local code page.
+            text = codecs.getwriter("utf-8-sig")(file)
+            # Text is always quoted: a spreadsheet set to split at semicolons must not split inside it.
+            writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+            writer.writerow(guard(str(name)) for name in columns)
+            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+
+
+def _cells(column: Column) -> Iterator[object]:
+    if isinstance(column, Tensor):
+        column = column.detach().cpu()
+        column = (column.float() if column.is_floating_point() and column.itemsize < 4 else column).numpy()
+    for value in column:
+        if isinstance(value, Tensor):
+            value = value.item()
+        yield value if value is None or isinstance(value, Real) else guard(str(value))

@@ -9,8 +9,14 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from funcgan.errors import InputError
-from funcgan.nets._checks import check_batch, check_counts, check_labels, checked_shape
-from funcgan.nets._conditioning import LabelledLatents, ProjectionHead
+from funcgan.nets._parts import (
+    LabelledLatents,
+    ProjectionHead,
+    check_batch,
+    check_counts,
+    check_labels,
+    checked_shape,
+)
 from funcgan.nets._spec import recorded
 
 Layer = nn.Module | Callable[[], nn.Module]

@@ -6,13 +6,14 @@ Specs are stored in checkpoints: a class or an argument named here can never be 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from torch import nn
 
+from funcgan._files import JsonObject
 from funcgan.errors import InputError
 
-Spec = dict[str, Any]
+Spec = JsonObject
 Init = TypeVar("Init", bound=Callable[..., None])
 
 # The layers of a plain nn.Sequential, such as `mlp` returns, with the arguments that they keep as attributes.
@@ -34,7 +35,7 @@ def recorded(init: Init) -> Init:
     _RECORDED.add(init.__qualname__.split(".")[0])
 
     @functools.wraps(init)
-    def remembering(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def remembering(self: nn.Module, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         bound = inspect.signature(init).bind(self, *args, **kwargs)
         bound.apply_defaults()
@@ -52,12 +53,13 @@ def _outline(module: nn.Module) -> tuple[str, list[str]]:
 def describe(module: nn.Module) -> Spec | None:
     """None for a class of the user's own, and for a net that was altered after it was made."""
     kind, name = type(module), type(module).__name__
-    if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+    # torch has no public way to ask for a module's hooks.
+    if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):  # noqa: SLF001
         return None
     parts: dict[str, nn.Module] = {}
     if kind is nn.Sequential:
-        arguments, parts = {}, {key: cast(nn.Module, part) for key, part in module._modules.items()}
-        if len(set(parts.values())) < len(parts):
+        arguments, parts = {}, dict(module.named_children())
+        if len(parts) < len(cast(nn.Sequential, module)):  # One layer is in it twice.
             return None
     elif name in _LAYERS and kind is getattr(nn, name):
         arguments = {

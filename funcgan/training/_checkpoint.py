@@ -5,39 +5,40 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgan import _checks, tree
+from funcgan import _checks, _files, tree
 from funcgan._engine.game import Game
 from funcgan._engine.state import State
+from funcgan._files import JsonObject, PathLike
 from funcgan.errors import DivergedError, InputError
-from funcgan.training import _files
-from funcgan.training._files import PathLike
 
 NAME = "checkpoint.safetensors"
 VERSION = 1
+
+T = TypeVar("T")
 
 
 class Checkpoint(NamedTuple):
     path: Path
     step: int
-    run: dict[str, Any] | None  # What `fit` records; None from `save_checkpoint`.
+    run: JsonObject | None  # What `fit` records; None from `save_checkpoint`.
     tensors: dict[str, Tensor]
 
     def under(self, prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
 
-    def restore(self, like: Any, prefix: str = "") -> Any:
+    def restore(self, like: T, prefix: str = "") -> T:
         """The tree `like`, on its own devices, with the values stored under `prefix`."""
         stored, wanted = self.under(prefix), tree.named_leaves(like)
-        if found := _mismatches(stored, wanted):
-            listed = "; ".join(prefix + line for line in found[:3])
-            more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
+        if mismatches := _mismatches(stored, wanted):
+            listed = "; ".join(prefix + line for line in mismatches[:3])
+            more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
             raise InputError(
                 f"{self.path} was made with other nets, optimisers or precision: {listed}{more}. "
                 "Build the game as it was, or choose another folder."
@@ -73,7 +74,9 @@ def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str
 
 def horizon(out: PathLike, steps: int) -> int:
     """The `steps` with which the run in `out` began, or `steps` if there is none yet. For schedules."""
-    return (recorded_run(Path(out) / NAME) or {}).get("horizon", steps)
+    path = Path(out).expanduser() / NAME
+    run = read(path).run if path.is_file() else None
+    return steps if run is None else run["horizon"]
 
 
 def checked(state: State) -> State:
@@ -87,9 +90,9 @@ def locate(path: PathLike) -> Path:
     return path / NAME if path.is_dir() else path
 
 
-def write(path: Path, state: State, run: dict[str, Any] | None) -> None:
+def write(path: Path, state: State, run: JsonObject | None) -> None:
     tensors = host_copies(tree.named_leaves(state))
-    header: dict[str, Any] = {"version": VERSION, "step": state.step, "run": run}
+    header: JsonObject = {"version": VERSION, "step": state.step, "run": run}
     header["sha256"] = _checksum(header, tensors)
     # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
     _files.write(path, safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))
@@ -128,12 +131,8 @@ def read(path: PathLike) -> Checkpoint:
     return Checkpoint(path, header["step"], header["run"], tensors)
 
 
-def recorded_run(path: Path) -> dict[str, Any] | None:
-    return read(path).run if path.is_file() else None
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+def _opened(path: Path) -> Iterator[tuple[JsonObject, safetensors.safe_open]]:
     if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}. Give a run folder, or its {NAME}.")
     try:
@@ -160,7 +159,7 @@ def _damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged ({cause}). Restore it from a copy, or start in another folder.")
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+def _checksum(header: JsonObject, tensors: Mapping[str, Tensor]) -> str:
     sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
         sha.update(f"{name} {_kind(tensors[name])}".encode())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from funcgan import random
+from funcgan import _files, random
 from funcgan._engine.game import Game
 from funcgan._engine.state import State
+from funcgan._files import JsonObject, PathLike
 from funcgan._latents import Latents
 from funcgan._model import pick
 from funcgan.errors import InputError
-from funcgan.training import _checkpoint, _files
-from funcgan.training._files import PathLike
+from funcgan.training import _checkpoint
 
 
 def export(game: Game, state: State, folder: PathLike) -> None:
@@ -35,9 +34,7 @@ def export(game: Game, state: State, folder: PathLike) -> None:
     write(module, game.latents, Path(folder).expanduser(), {"step": state.step, "ema": ema}, selector)
 
 
-def write(
-    module: nn.Module, latents: Latents, folder: Path, facts: Mapping[str, Any], selector: Any = None
-) -> None:
+def write(module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, selector: Any = None) -> None:
     module = module.cpu().eval().requires_grad_(False)
     weights = _checkpoint.host_copies(module.state_dict())
     _files.write(folder / "generator.safetensors", safetensors.torch.save(weights))

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, and its data as one endless stream of batches on the device."""
 
 import contextlib
 import importlib.util
@@ -6,41 +6,48 @@ import itertools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from funcgan import _checks, _collectives
+from funcgan import _checks, _collectives, _files, tree
 from funcgan._engine.game import Game
 from funcgan._engine.state import State
+from funcgan._files import JsonObject, PathLike
+from funcgan.data import Batches, prefetch
+from funcgan.data._batches import Batch, Stream, map_tensors
 from funcgan.errors import DivergedError, FuncganWarning, InputError
-from funcgan.training import _checkpoint, _files, _ranks, _record, _stream
-from funcgan.training._files import PathLike
+from funcgan.training import _checkpoint, _folder, _processes
 from funcgan.training._folder import SUMMARY, Folder
-from funcgan.training._logs import Log, Row
-from funcgan.training._signals import Signals
-from funcgan.training._window import Window
+from funcgan.training._logs import Log, Row, Window
+from funcgan.training._processes import Signals
 
-Callback = Callable[[State, Row], Mapping[str, Any] | None]
+Callback = Callable[[State, Row], Mapping[str, object] | None]
+Data = Iterable[Batch]  # Or `Batches` in tuples and dicts.
 
 _MAX_PENDING = 1000  # Infos held at once, however rare logs and saves are.
 _VOTE_EVERY = 10  # Steps between the ranks' votes on stopping; each vote waits for the device.
+_REFERENCE_ROWS = 2000
 
 
 def fit(
     game: Game,
     state: State,
-    data: Any,
+    data: Data,
     *,
     steps: int,
     out: PathLike | None = None,
     log_every: int = 100,
     save_every: int = 1000,
-    settings: Mapping[str, Any] | None = None,
-    notes: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
+    notes: Mapping[str, object] | None = None,
     callbacks: Sequence[Callback] = (),
     tensorboard: bool = False,
     progress: bool = True,
@@ -63,16 +70,16 @@ def fit(
     rank = _collectives.rank() if ranks > 1 else 0
     path = None if out is None else Path(out).expanduser()
     say = _say if progress and rank == 0 else lambda message: None
-    record = _record.describe(game, state, _stream.describe(data), steps, settings, notes)
+    record = _folder.new_record(game, state, _describe(data), steps, settings, notes)
     totals: dict[str, list[float]] = {}
     saved = None
 
-    with _ranks.reporting_loss(ranks), contextlib.ExitStack() as stack:
-        if path is not None and (found := _ranks.on_first(lambda: _claim(path, stack), ranks)):
-            record, saved = _record.continued(found, record), found.step
-            restored = found.restore(state).replace(step=found.step)
-            state = restored if found.step > state.step else state
-            totals = found.run["window"] if found.run and found.step == state.step else {}
+    with _processes.reporting_lost_ranks(ranks), contextlib.ExitStack() as stack:
+        if path is not None and (checkpoint := _processes.on_first(lambda: _claim(path, stack), ranks)):
+            record, saved = _folder.continued_record(checkpoint, record), checkpoint.step
+            restored = checkpoint.restore(state).replace(step=checkpoint.step)
+            state = restored if checkpoint.step > state.step else state
+            totals = checkpoint.run["window"] if checkpoint.run and checkpoint.step == state.step else {}
             if state.step < steps:
                 say(f"resuming {path} from step {state.step}")
                 if record["data"] is None and rank == 0 and state is restored:
@@ -85,11 +92,11 @@ def fit(
         if state.step >= steps:
             say(f"the run is already at step {state.step}; ask for more steps to extend it")
             # A run that was killed just after its last save still lacks its pictures and summary.
-            if path is None or _ranks.on_first((path / SUMMARY).exists, ranks):
+            if path is None or _processes.on_first((path / SUMMARY).exists, ranks):
                 return state
 
         stream = stack.enter_context(
-            contextlib.closing(_stream.stream(data, state.step, state.key.device, rank, ranks))
+            contextlib.closing(_stream(data, state.step, state.key.device, rank, ranks))
         )
         first = next(stream)
         if state.step < steps:
@@ -99,7 +106,7 @@ def fit(
             # A run's last row may cover part of a window. An extension takes it back and completes it.
             reopened = bool(totals) and state.step < steps
             log = stack.enter_context(contextlib.closing(Log(path, state.step - reopened, tensorboard)))
-            folder = Folder(path, game, record, log, _stream.reference(data, first))
+            folder = Folder(path, game, record, log, _real_samples(data, first))
             folder.clear_after(state.step)
         bar = stack.enter_context(
             tqdm(
@@ -117,7 +124,7 @@ def fit(
         with Signals() as signals:
             stop = loop.run(itertools.chain([first], stream), signals, ranks)
             bar.close()
-            _ranks.on_first(loop.finish, ranks)
+            _processes.on_first(loop.finish, ranks)
         if stop := stop or signals.received:
             kept = "" if path is None else f" and saved in {path}; run the same command to resume"
             say(f"stopped at step {loop.state.step}{kept}")
@@ -135,7 +142,7 @@ class _Loop:
     window: Window
     folder: Folder | None
     callbacks: Sequence[Callback]
-    bar: Any
+    bar: tqdm
     saved: int | None  # The step of the checkpoint on disk.
 
     def __post_init__(self) -> None:
@@ -143,7 +150,7 @@ class _Loop:
         self._origin = time.monotonic() - (rows[-1].get("seconds", 0.0) if rows else 0.0)
         self._start = self.state.step
 
-    def run(self, batches: Iterator[Any], signals: Signals, ranks: int) -> int:
+    def run(self, batches: Iterator[Batch], signals: Signals, ranks: int) -> int:
         """The signal that stopped the run, or 0."""
         try:
             stop = 0
@@ -166,7 +173,7 @@ class _Loop:
             self._log()  # An extension took this row back, and was killed before its first save.
         self.folder.finish(self.state)
 
-    def _advance(self, batches: Iterator[Any], signals: Signals, ranks: int) -> int:
+    def _advance(self, batches: Iterator[Batch], signals: Signals, ranks: int) -> int:
         """Steps to the next log or save. It reads only `state.step`: any other field would unpack it."""
         state, step, keep, tick = self.state, self.game.step, self.window.pending.append, self.bar.update
         gaps = [every - state.step % every for every in (self.log_every, self.save_every)]
@@ -179,7 +186,7 @@ class _Loop:
                     if signals.received:
                         break
                 elif state.step % _VOTE_EVERY == 0:  # noqa: SIM102
-                    if stop := _ranks.highest(signals.received, state.key.device):
+                    if stop := _processes.highest(signals.received, state.key.device):
                         return stop
         except Exception:
             # States are immutable, so the last one is whole even if a batch or a step has failed.
@@ -212,7 +219,7 @@ class _Loop:
         row = {"step": self.state.step, "seconds": round(time.monotonic() - self._origin, 3), **means}
         for callback in self.callbacks:
             if isinstance(figures := callback(self.state, dict(row)), Mapping):
-                row |= _files.plain(figures) | {"step": self.state.step}
+                row |= _files.as_json(figures) | {"step": self.state.step}
         if self.folder is not None:
             self.folder.add(self.state, row, self.log_every)
         losses = (f"{name}={value:.3g}" for name, value in means.items() if name.endswith("loss"))
@@ -220,7 +227,7 @@ class _Loop:
 
 
 def _claim(path: Path, stack: contextlib.ExitStack) -> _checkpoint.Checkpoint | None:
-    stack.enter_context(_files.locked(path))
+    stack.enter_context(_folder.claimed(path))
     return _checkpoint.read(path) if (path / _checkpoint.NAME).exists() else None
 
 
@@ -239,3 +246,68 @@ def _check_arguments(
         _checks.whole(name, value)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each taking (state, row).")
+
+
+def _sources(data: Data) -> list[Batches]:
+    """The `Batches` in `data`; none if it is an iterable of the user's own."""
+    leaves = tree._flatten(data)[0]
+    sources = [leaf for leaf in leaves if isinstance(leaf, Batches)]
+    if sources and len(sources) < len(leaves):
+        raise InputError("data mixes Batches with other things. Make every part a funcgan.data.Batches.")
+    unbatched = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if not sources and (
+        unbatched or isinstance(data, Tensor | np.ndarray | str | Mapping) or not isinstance(data, Iterable)
+    ):
+        raise InputError(
+            f"data must yield batches, which a {type(data).__name__} does not. Pass "
+            "funcgan.data.Batches(data, batch_size), after funcgan.data.load if it is a path."
+        )
+    return sources
+
+
+def _describe(data: Data) -> list[JsonObject] | None:
+    return [batches.describe() for batches in _sources(data)] or None
+
+
+def _real_samples(data: Data, batch: Batch) -> Tensor | None:
+    """Real samples to draw beside generated ones."""
+    real = next(iter(tree.leaves(batch)), None)
+    if real is not None and real.ndim == 2 and (sources := _sources(data)):
+        with contextlib.closing(Batches(sources[0].source, _REFERENCE_ROWS).iterate()) as stream:
+            return tree.leaves(next(stream))[0]
+    return real
+
+
+def _stream(data: Data, start: int, device: torch.device, rank: int, ranks: int) -> Stream:
+    streams = [part.iterate(start, device=device, rank=rank, world_size=ranks) for part in _sources(data)]
+    if isinstance(data, Batches):
+        return streams[0]
+    return _zipped(streams, tree._flatten(data)[1]) if streams else _repeated(data, device)
+
+
+def _zipped(streams: list[Stream], structure: Any) -> Stream:
+    try:
+        for parts in zip(*streams, strict=True):
+            yield tree._unflatten(structure, parts)
+    finally:
+        for part in streams:
+            part.close()
+
+
+def _repeated(data: Iterable[Batch], device: torch.device) -> Stream:
+    advice = "data has no batches. Give it at least one."
+    while True:
+        empty = True
+        # Batches that are already in memory gain nothing from a thread.
+        batches = (
+            (map_tensors(lambda tensor: tensor.to(device), batch) for batch in data)
+            if isinstance(data, list | tuple)
+            else prefetch(data, device)
+        )
+        with contextlib.closing(batches):
+            for batch in batches:
+                empty = False
+                yield batch
+        if empty:
+            raise InputError(advice)
+        advice = "data ran out and cannot start again. Pass a list, a DataLoader or an endless iterator."

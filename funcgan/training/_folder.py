@@ -1,15 +1,25 @@
-"""The run folder. Only rank 0 has one."""
+"""The run folder, which only rank 0 has, and the record that says which run it holds."""
 
+import contextlib
+import dataclasses
+import json
 import math
 import time
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from funcgan import _files, tree
 from funcgan._engine.game import Game
+from funcgan._engine.parts import names
 from funcgan._engine.state import State
-from funcgan.training import _checkpoint, _files, _pictures
+from funcgan._files import JsonObject, as_json
+from funcgan.errors import FuncganWarning, InputError
+from funcgan.nets import _spec
+from funcgan.training import _checkpoint, _pictures
+from funcgan.training._checkpoint import Checkpoint
 from funcgan.training._logs import Log, Row
 
 SUMMARY = "summary.json"
@@ -19,8 +29,26 @@ _REDRAW_SECONDS = 30.0
 _TABLE_ROWS = 1000
 
 
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keeps other processes from training in `folder`."""
+    with contextlib.ExitStack() as stack:
+        with _files.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                is_locked = stack.enter_context(_files.locked(folder / ".lock", wait=False))
+            except TimeoutError:
+                raise InputError(
+                    f"Another process is training in {folder}. Wait for it, stop it, or choose another one."
+                ) from None
+        if not is_locked:
+            message = f"The file system of {folder} has no locks. Run only one process on it."
+            warnings.warn(message, FuncganWarning, stacklevel=2)
+        yield
+
+
 class Folder:
-    def __init__(self, path: Path, game: Game, record: dict[str, Any], log: Log, real: Tensor | None) -> None:
+    def __init__(self, path: Path, game: Game, record: JsonObject, log: Log, real: Tensor | None) -> None:
         self.path, self.log = path, log
         self._game, self._record, self._real = game, record, real
         self._drawn = time.monotonic()
@@ -30,7 +58,7 @@ class Folder:
         snapshots = self.path.glob("samples/step_" + "[0-9]" * 9 + ".png")
         stale = [path for path in snapshots if int(path.stem[5:]) > step]
         with _files.writing(self.path):
-            for path in (*stale, *self.path.glob("." + "?" * 32 + ".partial"), self.path / SUMMARY):
+            for path in (*stale, *self.path.glob(_files.PARTIAL), self.path / SUMMARY):
                 path.unlink(missing_ok=True)
 
     def add(self, state: State, row: Row, log_every: int) -> None:
@@ -46,7 +74,7 @@ class Folder:
 
     def draw(self, state: State, *, final: bool = False) -> None:
         self._draw_samples(state, snapshot=final, table=True)
-        _files.write(self.path / "losses.png", _pictures.png(_pictures.curves(self.log.rows)))
+        _files.write(self.path / "losses.png", _pictures.curves(self.log.rows))
         self._drawn = time.monotonic()
 
     def finish(self, state: State) -> None:
@@ -65,8 +93,8 @@ class Folder:
         )
         if not isinstance(samples, Tensor):
             return
-        data = source(self._record)
-        content = _pictures.png(_pictures.samples_picture(samples, self._real, data, latents.classes))
+        data = imitated_data(self._record)
+        content = _pictures.samples_picture(samples, self._real, data, latents.classes)
         _files.write(self.path / "samples.png", content)
         if snapshot:
             _files.write(self.path / "samples" / f"step_{state.step:09}.png", content)
@@ -74,6 +102,80 @@ class Folder:
             _pictures.write_samples(self.path / "samples.csv", samples, data, latents.classes)
 
 
-def source(record: dict[str, Any]) -> dict[str, Any]:
+def imitated_data(record: JsonObject) -> JsonObject:
     """The description of the data set that the generator imitates; empty if there is none."""
     return record["data"][0]["source"] if record["data"] else {}
+
+
+def new_record(
+    game: Game,
+    state: State,
+    data: list[JsonObject] | None,
+    steps: int,
+    settings: Mapping[str, object] | None,
+    notes: Mapping[str, object] | None,
+) -> JsonObject:
+    hyper = {
+        f"{player}_{name}": value
+        for player, optimizer in state.optimizers.items()
+        if isinstance(optimizer, dict)
+        for name, value in optimizer.get("hyper", {}).items()
+    }
+    scalars = {
+        name: leaf for name, leaf in tree.named_leaves(state.variables | hyper).items() if not leaf.ndim
+    }
+    generator = game._rules.models.get("generator")
+    return as_json(
+        {
+            "settings": settings or {},
+            "notes": notes or {},
+            "data": data,
+            "game": {
+                "phases": {
+                    phase.name: {
+                        "order": order,
+                        "players": names(phase.players),
+                        "every": phase.every,
+                        "offset": phase.offset,
+                    }
+                    for order, phase in enumerate(game._phases)
+                },
+                "precision": game._precision,
+                "ema": {net: dataclasses.asdict(ema) for net, ema in game._ema.items()},
+                "latents": game.latents and dataclasses.asdict(game.latents),
+                "seed_key": state.key,
+            },
+            "start": {"step": state.step, "values": scalars},
+            "horizon": steps,
+            "generator": generator and _spec.describe(generator._template),
+        }
+    )
+
+
+def continued_record(checkpoint: Checkpoint, new: JsonObject) -> JsonObject:
+    """The record with which to go on from `checkpoint`. Raises if `new` describes another run."""
+    old = checkpoint.run
+    if old is None:
+        return new
+    parts = {name: (old[name], new[name]) for name in ("settings", "data", "game")}
+    if old["start"]["step"] == new["start"]["step"]:  # Later on, training has moved these.
+        parts["initial"] = old["start"]["values"], new["start"]["values"]
+    changes = [line for name, pair in parts.items() for line in _differences(name, *pair)]
+    if changes:
+        listed = "".join(f"\n  {line}" for line in changes[:8])
+        raise InputError(
+            f"The run in {checkpoint.path.parent} began with other settings:{listed}\n"
+            "To resume it, go back to those. For a new run choose another folder (--out), which can start "
+            "from these weights with funcgan.init_from (--init-from)."
+        )
+    return new | {"start": old["start"], "horizon": old["horizon"]}
+
+
+def _differences(name: str, old: object, new: object) -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and any(isinstance(item, dict) for item in old):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(f"{name}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        yield f"{name} was {json.dumps(old):.70}, and is now {json.dumps(new):.70}"

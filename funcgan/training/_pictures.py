@@ -2,9 +2,11 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,11 +15,16 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from funcgan._files import JsonObject
 from funcgan.data import Scaling, write_table
-from funcgan.training._charts import BLUE, GREY, chart, sheet
+from funcgan.data._table import Column
 
-Description = Mapping[str, Any]  # From `describe()` of the training data; empty if there is none.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
+Description = JsonObject  # From `describe()` of the training data; empty if there is none.
+
+_GREY, _BLUE = "#b4b4b4", "#1764c0"
 _MAX_HISTOGRAMS = 25
 _TILE = 64  # Smaller images are enlarged up to this side.
 
@@ -37,25 +44,25 @@ def png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def samples_picture(samples: Tensor, real: Tensor | None, data: Description, classes: int) -> Image.Image:
+def samples_picture(samples: Tensor, real: Tensor | None, data: Description, classes: int) -> bytes:
     if is_images(samples):
         unit_range = "kind" not in data and real is not None and bool(real.min() >= 0)
-        return _grid(samples * 2 - 1 if unit_range else samples, grid_columns(classes, len(samples)))
+        return png(_grid(samples * 2 - 1 if unit_range else samples, grid_columns(classes, len(samples))))
     names, fake = table(samples, data)
-    sets = [(fake, BLUE)]
+    sets = [(fake, _BLUE)]
     if real is not None and real.shape[1:] == samples.shape[1:]:
-        sets.insert(0, (table(real, data)[1], GREY))
+        sets.insert(0, (table(real, data)[1], _GREY))
     legend = " (real in grey)" if len(sets) == 2 else ""
     if len(names) == 2:
-        series = [(rows[:, 0], rows[:, 1], colour) for rows, colour in sets]
-        return chart(f"{names[1]} against {names[0]}{legend}", series, dots=True, size=(560, 526))
-    return sheet([_histogram(name + legend, i, sets) for i, name in enumerate(names[:_MAX_HISTOGRAMS])])
+        return _sheet({f"{names[1]} against {names[0]}{legend}": partial(_scatter, sets)}, (560, 526))
+    shown = enumerate(names[:_MAX_HISTOGRAMS])
+    return _sheet({name + legend: partial(_histogram, sets, index) for index, name in shown}, (300, 180))
 
 
 def write_samples(path: Path, samples: Tensor, data: Description, classes: int) -> None:
     """As CSV, in the units and under the column names of the training table."""
     names, rows = table(samples, data)
-    columns: dict[str, Any] = dict(zip(names, rows.T, strict=True))
+    columns: dict[str, Column] = dict(zip(names, rows.T, strict=True))
     if classes:
         known = data["classes"] if len(data.get("classes", ())) == classes else range(classes)
         title = "label"
@@ -65,15 +72,13 @@ def write_samples(path: Path, samples: Tensor, data: Description, classes: int) 
     write_table(path, columns)
 
 
-def curves(rows: Sequence[Mapping[str, Any]]) -> Image.Image:
+def curves(rows: Sequence[JsonObject]) -> bytes:
     points: dict[str, list[tuple[int, float]]] = {}
     for row in rows:
         for name, value in row.items():
             if name not in ("step", "seconds") and isinstance(value, int | float):
                 points.setdefault(name, []).append((row["step"], value))
-    arrays = {name: np.array(pairs, float) for name, pairs in points.items()}
-    charts = [chart(name, [(pairs[:, 0], pairs[:, 1], BLUE)]) for name, pairs in arrays.items()]
-    return sheet(charts or [Image.new("RGB", (1, 1), "white")])
+    return _sheet({name: partial(_curve, pairs) for name, pairs in points.items()}, (360, 220))
 
 
 def picture(image: Tensor) -> Image.Image:
@@ -98,11 +103,49 @@ def table(samples: Tensor, data: Description) -> tuple[list[str], np.ndarray]:
     return [f"column_{i}" for i in range(rows.shape[1])], rows
 
 
-def _histogram(title: str, index: int, sets: Sequence[tuple[np.ndarray, str]]) -> Image.Image:
+def _sheet(charts: Mapping[str, Callable[["Axes"], None]], size: tuple[int, int]) -> bytes:
+    """A PNG with a panel of `size` pixels for each title, and the function that draws it."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    columns = math.ceil(math.sqrt(len(charts))) or 1
+    rows = math.ceil(len(charts) / columns) or 1
+    (width, height), buffer = size, io.BytesIO()
+    # Neither the user's style nor a column name that the font lacks should disturb a run.
+    with style.context(["default", {"font.size": 8, "text.parse_math": False}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure = Figure((columns * width / 100, rows * height / 100), dpi=100)
+        for index, (title, draw) in enumerate(charts.items()):
+            # Margins in pixels, since a layout engine would double the time to draw.
+            left, bottom = index % columns + 58 / width, rows - 1 - index // columns + 34 / height
+            axes = figure.add_axes(
+                (left / columns, bottom / rows, (1 - 76 / width) / columns, (1 - 58 / height) / rows)
+            )
+            axes.set_title(title, y=1)
+            axes.locator_params(nbins=4)
+            draw(axes)
+        figure.savefig(buffer, format="png", pil_kwargs={"compress_level": 1})
+    return buffer.getvalue()
+
+
+def _curve(points: Sequence[tuple[int, float]], axes: "Axes") -> None:
+    axes.plot(*zip(*points, strict=True), color=_BLUE, linewidth=1, marker="." if len(points) == 1 else "")
+    axes.grid(color="#eeeeee")
+
+
+def _scatter(sets: Sequence[tuple[np.ndarray, str]], axes: "Axes") -> None:
+    axes.margins(0.2)
+    for rows, colour in sets:
+        axes.plot(rows[:, 0], rows[:, 1], ".", color=colour, markersize=2.5)
+        # The limits are those of the first set, the real one, so that they hold still over time.
+        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
+
+
+def _histogram(sets: Sequence[tuple[np.ndarray, str]], index: int, axes: "Axes") -> None:
     columns = [(rows[np.isfinite(rows[:, index]), index], colour) for rows, colour in sets]
-    edges = np.histogram_bin_edges(np.concatenate([column for column, _ in columns]).astype("f4"), 24)
-    series = []
+    joined = np.concatenate([column for column, _ in columns])
+    low, high = (joined.min(), joined.max()) if joined.size else (0, 0)
+    margin = 1e-6 * abs(high) or 1e-6  # A constant column needs bins too.
+    edges = np.linspace(low - margin, high + margin, 25)
     for column, colour in columns:
-        shares = np.histogram(column.astype("f4"), edges)[0] / max(1, len(column))
-        series.append((edges.repeat(2).astype(float), np.pad(shares.repeat(2), 1), colour))
-    return chart(title, series, size=(300, 180))
+        axes.stairs(np.histogram(column, edges)[0] / max(1, len(column)), edges, color=colour, linewidth=1.5)

@@ -1,6 +1,9 @@
 import json
+import math
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from training_kit import ENV, ROOT, contents, points, rows, stylegan2, train, wg
 
 import funcgan as fg
 from funcgan.cli import main
+from funcgan.training import _checkpoint
 
 TINY = ["--no-compile", "--device", "cpu", "--width", 4, "--batch-size", 8]
 
@@ -134,6 +138,59 @@ def test_extending_keeps_schedules_and_changed_flags_are_refused(tmp_path, capsy
     assert new["optimizers/critic/count"] == 1
 
 
+def test_a_run_resumes_with_its_flags_from_any_working_folder(tmp_path, monkeypatch):
+    np.save(tmp_path / "x.npy", points(20, (1, 6, 6)).numpy())
+    monkeypatch.chdir(tmp_path)
+    flags = ["train", "gan", *TINY, "--data", "x.npy", "--size", "4x5", "--value-range", -1, 1, "--no-ema"]
+    flags += ["--loss", "hinge", "--seed", 3, "--accumulate", 2, "--log-every", 2, "--steps", 5]
+    main([*flags, "--out", "whole"])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        step = fg.Game.step
+        patch.setattr(fg.Game, "step", lambda *a: signal.raise_signal(signal.SIGINT) or step(*a))
+        main([*flags, "--out", "parts"])
+    assert not (tmp_path / "parts/summary.json").exists()
+    monkeypatch.chdir(tmp_path / "parts")
+    main(["train", "gan", "--out", "."])
+    assert rows(".") == rows("../whole")
+    torch.testing.assert_close(*(load_file(f"{out}/checkpoint.safetensors") for out in (".", "../whole")))
+
+
+def forget_flags(out):
+    """Leaves the record as version 0.1.0 wrote it."""
+    path, step, run, _ = checkpoint = _checkpoint.read(out)
+    del run["notes"]["flags"], run["notes"]["data"]
+    _checkpoint.write(path, checkpoint.restore(wgan().init()).replace(step=step), run)
+
+
+@pytest.mark.parametrize("remembers", [True, False])
+def test_new_defaults_and_new_flags_apply_to_new_runs_only(tmp_path, capsys, remembers):
+    seen = {}
+
+    def body(run, **own):
+        seen.update(vars(run), **own)
+        run.fit(wgan(), fg.data.Batches(run.load(), run.batch_size))
+
+    @fg.cli.command(data="ring", steps=2, batch_size=4, log_every=7)
+    def old(run, path: Path = Path("a"), width: int | None = None, clip: float = math.inf):
+        body(run, path=path, width=width, clip=clip)
+
+    @fg.cli.command(data="grid", steps=3, log_every=9, earlier_defaults={"ema": False, "log_every": 7})
+    def new(run, path: Path = Path("b"), width: int | None = 5, clip: float = math.inf, ema: bool = True):
+        body(run, path=path, width=width, clip=clip, ema=ema)
+
+    old(["--out", tmp_path / "old"])
+    if not remembers:
+        forget_flags(tmp_path / "old")
+    began = {"data": "ring", "batch_size": 4, "log_every": 7, "path": Path("a"), "width": None, "horizon": 2}
+    for extra, steps in (([], 2), (["--steps", 4], 4), ([], 4)):
+        new(["--out", tmp_path / "old", *extra])
+        assert seen.items() >= (began | {"steps": steps, "ema": False, "clip": math.inf}).items()
+    assert "settings.ema" in refused(capsys, ["--out", tmp_path / "old", "--ema"], new)
+    assert "settings.width" in refused(capsys, ["--out", tmp_path / "old", "--width", 5], new)
+    new(["--out", tmp_path / "new"])
+    assert seen.items() >= {"data": "grid", "steps": 3, "log_every": 9, "width": 5, "ema": True}.items()
+
+
 def test_a_script_with_stages_a_horizon_and_a_summary(tmp_path, monkeypatch, capsys):
     seen = []
 
@@ -176,11 +233,14 @@ def test_bad_input_is_a_message(tmp_path, monkeypatch, capsys, args, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_every_example_is_a_recipe_with_the_shared_flags(capsys, monkeypatch):
+def test_every_script_with_a_command_is_a_recipe_with_the_shared_flags(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     main(["train", "--help"])
     listing = capsys.readouterr().out
     for path in (ROOT / "examples").glob("[!_]*.py"):
+        if "@fg.cli.command" not in path.read_text(encoding="utf-8"):
+            assert f" {path.stem.replace('_', '-')} " not in listing
+            continue
         assert path.stem.replace("_", "-") in listing
         main(["train", path.stem, "--help"])
         text = capsys.readouterr().out

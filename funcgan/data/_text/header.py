@@ -5,10 +5,10 @@ from collections import Counter
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from funcgan.data._cells import is_missing, is_number, is_quantity, text_of
-from funcgan.data._columns import fold
 from funcgan.data._options import Options, option
-from funcgan.data._text_rows import Row, TextRows
+from funcgan.data._table import fold
+from funcgan.data._text.cells import is_missing, is_number, is_quantity, text_of
+from funcgan.data._text.rows import Row, TextRows
 from funcgan.errors import FuncganWarning, InputError
 
 _SAMPLE_ROWS = 200

@@ -1,4 +1,4 @@
-"""DCGAN (Radford et al., 2016) for images of any size."""
+"""DCGAN (Radford et al., 2016) for images of any size, LeNet, and the choice between DCGAN and MLP."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,15 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from funcgan.errors import InputError
-from funcgan.nets._checks import check_batch, check_counts, check_labels, checked_shape
-from funcgan.nets._conditioning import LabelledLatents, ProjectionHead
+from funcgan.nets._mlp import MLPCritic, MLPGenerator
+from funcgan.nets._parts import (
+    LabelledLatents,
+    ProjectionHead,
+    check_batch,
+    check_counts,
+    check_labels,
+    checked_shape,
+)
 from funcgan.nets._spec import recorded
 
 
@@ -83,3 +90,35 @@ class DCGANCritic(nn.Module):
         check_batch(self, "images", images, self.shape)
         check_labels(self, labels, self.classes, images)
         return self.head(self.layers(images), labels)
+
+
+def lenet(shape: Sequence[int], features: int = 500) -> nn.Sequential:
+    """Images (N, *shape) -> features (N, features), through two 5×5 convolutions with max pooling."""
+    if len(shape) != 3 or min(shape[1:]) < 16:
+        raise InputError(f"LeNet takes (C, H, W) images with sides of 16 or more, not {shape}. Resize them.")
+    check_counts(1, features=features)
+    height, width = ((side - 12) // 4 for side in shape[1:])
+    return nn.Sequential(
+        *(nn.Conv2d(shape[0], 20, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(50 * height * width, features), nn.ReLU()),
+    )
+
+
+def default_pair(
+    shape: Sequence[int], latent_size: int = 64, *, width: int | None = None, classes: int = 0
+) -> tuple[nn.Module, nn.Module]:
+    """A DCGAN, 32 wide by default, for images with sides of 16 or more; otherwise MLPs, 256 wide."""
+    shape = checked_shape(shape)
+    if len(shape) == 3 and min(shape[1:]) >= 16:
+        width = 32 if width is None else width
+        return (
+            DCGANGenerator(shape, latent_size, width=width, classes=classes),
+            DCGANCritic(shape, width=width, classes=classes),
+        )
+    width = 256 if width is None else width
+    # A table's extremes are at -1 and 1, which tanh could never reach.
+    return (
+        MLPGenerator(shape, latent_size, width=width, classes=classes, tanh=len(shape) > 1),
+        MLPCritic(shape, width=width, classes=classes),
+    )

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funcgan.data._cells import is_missing, is_number, is_quantity, number, text_of
-from funcgan.data._columns import default_names, find_column
 from funcgan.data._options import Options, option
-from funcgan.data._text_header import Head, read_head
-from funcgan.data._text_rows import Row, TextRows
+from funcgan.data._table import default_names, find_column
+from funcgan.data._text.cells import is_missing, is_number, is_quantity, number, text_of
+from funcgan.data._text.header import Head, read_head
+from funcgan.data._text.rows import Row, TextRows
 from funcgan.errors import FuncganWarning, InputError
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totale?):?", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""One image file's bytes to upright pixels."""
+"""One image file's bytes to upright pixels, and the resizing that files and arrays share."""
 
 import io
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from einops import rearrange, repeat
 from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
 
 from funcgan.data._options import option
-from funcgan.data._resize import resize_picture
 
 _GREY = {"1", "L", "LA", "La"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -82,3 +83,33 @@ def _eight_bit(picture: Image.Image, channels: int) -> Image.Image:
     elif picture.mode not in ("L", "RGB"):
         picture = picture.convert("RGB")
     return picture if picture.mode == _MODES[channels] else picture.convert(_MODES[channels])
+
+
+def resize_picture(picture: Image.Image, target: tuple[int, int]) -> Image.Image:
+    height, width = target
+    if picture.size == (width, height):
+        return picture
+    (full_height, full_width), (top, left) = _cover((picture.height, picture.width), target)
+    # Only the part that survives the crop is resampled, so a long strip never becomes a huge intermediate.
+    box = (
+        left * picture.width / full_width,
+        top * picture.height / full_height,
+        (left + width) * picture.width / full_width,
+        (top + height) * picture.height / full_height,
+    )
+    return picture.resize((width, height), Image.Resampling.BICUBIC, box=box)
+
+
+def resize_batch(images: Tensor, target: tuple[int, int]) -> Tensor:
+    """(N, C, H, W) floats to (N, C, *target)."""
+    full, (top, left) = _cover((images.shape[2], images.shape[3]), target)
+    if full != images.shape[2:]:
+        images = functional.interpolate(images, size=full, mode="bicubic", antialias=True)
+    return images[:, :, top : top + target[0], left : left + target[1]]
+
+
+def _cover(source: tuple[int, int], target: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The smallest size of the source's proportions that covers the target, and the crop's corner in it."""
+    scale = max(target[0] / source[0], target[1] / source[1])
+    height, width = round(source[0] * scale), round(source[1] * scale)
+    return (height, width), ((height - target[0]) // 2, (width - target[1]) // 2)

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from funcgan.data._cells import is_missing, is_number
-from funcgan.data._idx import open_plain
+from funcgan.data._array_files import open_plain
 from funcgan.data._options import Options, option
+from funcgan.data._text.cells import is_missing, is_number
 from funcgan.errors import InputError
 
 MAX_BYTES = 2 << 30
