@@ -5,6 +5,7 @@ import gzip
 import math
 import re
 import struct
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from funcgan.data._items import Labels, encode_labels
-from funcgan.errors import InputError
+from funcgan.data._items import Labels, class_of_each, encode_labels
+from funcgan.errors import FuncganWarning, InputError
 
 MAX_BYTES = 16 << 30
 
@@ -37,24 +38,56 @@ def npz_splits(path: Path) -> tuple[str, ...]:
         return tuple(split for split in ("train", "test") if _member(archive, _DATA, split))
 
 
-def read_npz(path: Path, split: str | None) -> tuple[np.ndarray, Labels | None]:
+def read_npz(path: Path, split: str | None) -> np.ndarray:
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = archive.namelist()
         data = _member(archive, _DATA, split) or (members[0] if len(members) == 1 else None)
         if data is None:
             names = ", ".join(member.removesuffix(".npy") for member in members) or "no array"
             raise InputError(f"{path} holds {names}. Save the data as x (or x_train) and any labels as y.")
-        array = _read_member(archive, data, path)
+        return _read_member(archive, data, path)
+
+
+def read_npz_labels(path: Path, split: str | None, shape: tuple[int, ...]) -> Labels | None:
+    """The labels for data of `shape`. An array in their place that holds something else draws a warning."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
         own = _member(archive, _LABELS, split)
         if own is None:
-            return array, None
-        others = {_member(archive, _LABELS, other) for other in ("train", "test") if split} - {own}
-        classes = _member(archive, _CLASSES, None)
-        return array, encode_labels(
-            _read_member(archive, own, path),
-            *(_read_member(archive, other, path) for other in others if other),
-            names=_read_member(archive, classes, path).ravel().tolist() if classes else None,
+            return None
+        labels = _read_beside(archive, own, path)
+        # Too few labels under that name are a mistake. An unnamed array never claimed to be labels.
+        if (
+            labels is None
+            or class_of_each(labels) is None
+            or (labels.shape[:1] != shape[:1] and (own == "arr_1.npy" or labels.ndim > 1))
+        ):
+            found = "holds pickled objects" if labels is None else f"has shape {labels.shape}"
+            warnings.warn(
+                f"{path} is read without labels: {own.removesuffix('.npy')} {found}, which is not one class "
+                f"for each item of the data's {shape}. Labels go in y, and a test split in x_test beside "
+                "x_train.",
+                FuncganWarning,
+                stacklevel=5,
+            )
+            return None
+        members = {_member(archive, _LABELS, other) for other in ("train", "test") if split} - {own}
+        others = [_read_beside(archive, member, path) for member in members]
+        names = _read_beside(archive, _member(archive, _CLASSES, None), path)
+        return encode_labels(
+            labels,
+            *(other for other in others if other is not None and class_of_each(other) is not None),
+            names=None if names is None else names.ravel().tolist(),
         )
+
+
+def _read_beside(archive: zipfile.ZipFile, member: str | None, path: Path) -> np.ndarray | None:
+    """An array that the data can do without. None if it is absent or pickled."""
+    try:
+        return None if member is None else _read_member(archive, member, path)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        return None
 
 
 def _member(archive: zipfile.ZipFile, stems: tuple[str, ...], split: str | None) -> str | None:

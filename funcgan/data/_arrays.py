@@ -1,7 +1,7 @@
 """Arrays of any layout and value range, as Images or a Table."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from einops import rearrange
 
 from funcgan.data import _cache
 from funcgan.data._items import Images, Labels, chunks, digest, encode_labels, to_unit
-from funcgan.data._options import Options, option
-from funcgan.data._pixels import resize_batch
+from funcgan.data._options import Options, option, warn_of_depth
+from funcgan.data._pixels import FULL_DEPTH, resize_batch, white_level
 from funcgan.data._table import Table, default_names, find_column
 from funcgan.errors import FuncganWarning, InputError
 
@@ -19,7 +19,14 @@ _TO_NCHW = {"NCHW": "n c h w -> n c h w", "NHWC": "n h w c -> n c h w", "NHW": "
 _LUMA = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float32)  # ITU-R 601, as Pillow has it
 
 
-def from_array(array: np.ndarray, labels: Labels | None, options: Options, name: str) -> Images | Table:
+def from_array(
+    array: np.ndarray,
+    labels: Labels | None,
+    options: Options,
+    name: str,
+    scaled_like: Callable[[], np.ndarray] | None = None,
+) -> Images | Table:
+    """`scaled_like` gives the training split's pixels, whose depth a test split shares."""
     if array.dtype.kind not in "buif":
         raise InputError(f"{name} holds {array.dtype}, not real numbers. Convert it with astype().")
     if array.ndim not in (2, 3, 4) or array.size == 0:
@@ -29,7 +36,7 @@ def from_array(array: np.ndarray, labels: Labels | None, options: Options, name:
         )
     if array.ndim == 2:
         return _table(array, labels, options, name)
-    return _images(array, labels, options, name)
+    return _images(array, labels, options, name, scaled_like)
 
 
 def _table(array: np.ndarray, labels: Labels | None, options: Options, name: str) -> Table:
@@ -52,14 +59,32 @@ def _table(array: np.ndarray, labels: Labels | None, options: Options, name: str
     return Table(values, columns, labels)
 
 
-def _images(array: np.ndarray, labels: Labels | None, options: Options, name: str) -> Images:
+def has_unknown_depth(array: np.ndarray) -> bool:
+    """Whether its type is one that holds images of 8, 12 or 16 bits alike."""
+    return array.dtype.kind in "iu" and array.dtype.itemsize > 1
+
+
+def _images(
+    array: np.ndarray,
+    labels: Labels | None,
+    options: Options,
+    name: str,
+    scaled_like: Callable[[], np.ndarray] | None,
+) -> Images:
     options.check_for("image arrays")
     layout = options.layout or _find_layout(array.shape, name)
     if len(layout) != array.ndim:
         raise InputError(f"{option('layout')} is {layout}, but {name} has shape {array.shape}.")
     pixels = rearrange(array, _TO_NCHW[layout])
     low, high = _extremes(array, name)
-    value_range = options.value_range or _find_range(array.dtype, low, high, name)
+    value_range = options.value_range
+    wide = (array.dtype.kind == "u" and array.dtype.itemsize == 2) or high > 255
+    if value_range is None and has_unknown_depth(array) and wide and not options.earlier:
+        white = white_level(max(high, scaled_like().max(initial=0) if scaled_like else 0))
+        if low >= 0 and 1 < white < FULL_DEPTH:
+            value_range = 0, white
+            warn_of_depth(name, white)
+    value_range = value_range or _find_range(array.dtype, low, high, name)
     # The source is hashed, not the resized pixels, whose last bit may vary with the version of torch.
     content = f"{digest(pixels)}{[float(end) for end in value_range]}"
     shape = (options.channels or pixels.shape[1], *(options.height_width or pixels.shape[2:]))

@@ -16,7 +16,7 @@ from funcgan import _files
 from funcgan._files import JsonObject
 from funcgan.errors import InputError
 
-_VERSION = 1  # raise it when decoding changes
+_VERSION = 2  # raise it when decoding changes
 _ELSEWHERE = "Set the environment variable FUNCGAN_CACHE to a writable folder with enough room."
 
 
@@ -45,10 +45,11 @@ class Sink:
 
 
 def fetch(
-    source: object, state: object, build: Callable[[Sink], JsonObject]
+    source: object, state: object, build: Callable[[Sink], JsonObject], *, earlier: bool = False
 ) -> tuple[np.ndarray, JsonObject]:
     """The mapped pixels and the record of `source`, built anew unless they were built in this `state`."""
-    folder = _root() / "images" / _key([_VERSION, source])
+    # An entry of version 0.1.0 alone knows which files that version happened to skip.
+    folder = _root() / "images" / _key([1 if earlier else _VERSION, source])
     name = _key(state)
     pixels, record = folder / f"{name}.pixels", folder / f"{name}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import math
 import os
+import threading
 import warnings
 import zipfile
 from collections import deque
@@ -22,8 +23,16 @@ from tqdm import tqdm
 from funcgan._files import JsonObject
 from funcgan.data import _cache
 from funcgan.data._items import Images, Labels
-from funcgan.data._options import MAX_SIDE, Options, option
-from funcgan.data._pixels import Header, decode, read_header
+from funcgan.data._options import MAX_SIDE, Options, option, warn_of_depth
+from funcgan.data._pixels import (
+    FULL_DEPTH,
+    Header,
+    decode,
+    load_plug_ins,
+    read_headers,
+    read_peak,
+    white_level,
+)
 from funcgan.errors import FuncganWarning, InputError
 
 MAX_FILES = 20_000_000
@@ -34,11 +43,14 @@ SUFFIXES = {
     *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
     *(".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
+_PLUG_INS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 
 MIXED_SIZE = (64, 64)
 
 _NAMED = 20
+_STRAY_SHARE = 0.05
+_DARK = 64  # of 255: what 14 bits reach in a 16-bit file
 _FILE_FAULTS = (None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EINVAL)
 _Unreadable = dict[str, str]  # the reason, by file name
 T = TypeVar("T")
@@ -57,9 +69,11 @@ class Listing(NamedTuple):
     entries: list[Entry]
     labels: list[str] | None
     classes: list[str]  # of all splits
+    remarks: list[str]  # warnings, for when this split is read
+    scaled_like: list[Entry]  # the training split, if this is the test split
 
 
-def find_images(path: Path) -> dict[str | None, Listing]:
+def find_images(path: Path, earlier: bool) -> dict[str | None, Listing]:
     """The images under `path` in sorted order, by split."""
     if path.is_dir():
         root, found = path, _walk(path, (), frozenset())
@@ -78,6 +92,46 @@ def find_images(path: Path) -> dict[str | None, Listing]:
         )
     entries.sort()
 
+    remarks: list[str] = []
+    groups = _splits(entries if earlier else _without_strays(entries, path, remarks))
+    own_remarks = {split: list(remarks) for split in groups}
+    if not earlier and None not in groups:
+        groups = {split: _without_strays(group, path, own_remarks[split]) for split, group in groups.items()}
+    first = next(iter(groups.values()))
+    labels = {split: _class_folders(group, _shared_folders(first)) for split, group in groups.items()}
+    classes = sorted({name for names in labels.values() for name in names or ()})
+    return {
+        split: Listing(
+            root,
+            f"{path.resolve()}:{split}",
+            group,
+            labels[split] if len(classes) > 1 else None,
+            classes,
+            own_remarks[split],
+            first if split == "test" else [],
+        )
+        for split, group in groups.items()
+    }
+
+
+@contextlib.contextmanager
+def opened(root: Path) -> Iterator[Callable[[Entry], bytes]]:
+    """A function that reads an entry of `root`, from any thread. A zip is never extracted to disk."""
+    turn = threading.Lock()  # A ZipFile has one file position, which some Pythons let threads fight over.
+    with contextlib.nullcontext() if root.is_dir() else zipfile.ZipFile(root) as archive:
+
+        def read(entry: Entry) -> bytes:
+            if entry.size > MAX_FILE_BYTES:
+                raise ValueError(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB a file")
+            if archive is None:
+                return (root / entry.name).read_bytes()
+            with turn:
+                return archive.read(entry.name)
+
+        yield read
+
+
+def _splits(entries: list[Entry]) -> dict[str | None, list[Entry]]:
     depth = _shared_folders(entries)
     groups: dict[str | None, list[Entry]] = {
         split: [entry for entry in entries if entry.parts[depth].lower() == split]
@@ -85,30 +139,32 @@ def find_images(path: Path) -> dict[str | None, Listing]:
     }
     has_validation = any(entry.parts[depth].lower() in ("val", "valid", "validation") for entry in entries)
     if groups["train"] and (groups["test"] or has_validation):
-        groups = {split: group for split, group in groups.items() if group}
-        depth = _shared_folders(groups["train"])
-    else:
-        groups = {None: entries}
-    labels = {split: _class_folders(group, depth) for split, group in groups.items()}
-    classes = sorted({name for names in labels.values() for name in names or ()})
-    key = path.resolve()
-    return {
-        split: Listing(root, f"{key}:{split}", group, labels[split] if len(classes) > 1 else None, classes)
-        for split, group in groups.items()
-    }
+        return {split: group for split, group in groups.items() if group}
+    return {None: entries}
 
 
-@contextlib.contextmanager
-def opened(root: Path) -> Iterator[Callable[[Entry], bytes]]:
-    """A function that reads an entry of `root`. Members of a zip are never extracted to disk."""
-    with contextlib.nullcontext() if root.is_dir() else zipfile.ZipFile(root) as archive:
-
-        def read(entry: Entry) -> bytes:
-            if entry.size > MAX_FILE_BYTES:
-                raise ValueError(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB a file")
-            return archive.read(entry.name) if archive else (root / entry.name).read_bytes()
-
-        yield read
+def _without_strays(entries: list[Entry], path: Path, remarks: list[str]) -> list[Entry]:
+    """Leaves out a few images that lie beside the folders of classes or splits, such as a cover picture."""
+    strays: list[Entry] = []
+    rest, folders = entries, set[str]()
+    while rest and len(folders) < 2:
+        depth = _shared_folders(rest)
+        strays += [entry for entry in rest if len(entry.parts) == depth + 1]
+        rest = [entry for entry in rest if len(entry.parts) > depth + 1]
+        folders = {entry.parts[depth] for entry in rest}
+    if not strays or not rest:
+        return entries
+    named = ", ".join(entry.name for entry in strays[:3])
+    named += f" and {len(strays) - 3} more" if len(strays) > 3 else ""
+    if len(strays) <= max(1, _STRAY_SHARE * len(entries)) and len(rest) > len(folders):
+        remarks.append(f"Left out {named} in {path}: all the other images are in sub-folders.")
+        return rest
+    if None in _splits(entries):
+        remarks.append(
+            f"The images in {path} get no labels, since some are in no sub-folder: {named}. "
+            "For labels, move those into their classes' folders."
+        )
+    return entries
 
 
 def _shared_folders(entries: list[Entry]) -> int:
@@ -127,8 +183,12 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
 def _is_image(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in SUFFIXES
+    return _suffix(name) in SUFFIXES
 
 
 def _entry(path: Path | os.DirEntry[str], parts: tuple[str, ...]) -> Entry:
@@ -168,57 +228,101 @@ def read_images(listing: Listing, options: Options) -> Images:
     options.check_for("image files")
     source = [listing.key, options.height_width, options.channels, options.value_range]
     # A newly installed decoder may read what was unreadable.
-    state = [listing.entries, sorted(SUFFIXES & Image.registered_extensions().keys())]
-    pixels, record = _cache.fetch(source, state, partial(_build, listing, options))
-    unreadable = record["unreadable"]
+    unused = _unused_suffixes(options)
+    state: list[object] = [listing.entries, sorted(SUFFIXES & Image.registered_extensions().keys() - unused)]
+    state += [] if options.earlier else [listing.scaled_like]
+    pixels, record = _cache.fetch(source, state, partial(_build, listing, options), earlier=options.earlier)
+    unreadable, remarks = record["unreadable"], list(listing.remarks)
     if unreadable:
         if not options.skip_unreadable:
             raise _refusal(listing, unreadable)
-        warnings.warn(f"Skipped {_report(listing, unreadable)}", FuncganWarning, stacklevel=3)
+        remarks.append(f"Skipped {_report(listing, unreadable)}")
+    if record.get("dark"):
+        remarks.append(
+            f"The 16-bit colour images in {listing.root} are nearly black, and Pillow reads only their upper "
+            "8 bits. Scale them to the full range, or save them as one .npy file."
+        )
+    for remark in remarks:
+        warnings.warn(remark, FuncganWarning, stacklevel=4)
+    if record.get("white", FULL_DEPTH) < FULL_DEPTH:
+        warn_of_depth(listing.root, record["white"])
     labels = None
     if listing.labels is not None:
         code_of = {name: code for code, name in enumerate(listing.classes)}
-        pairs = zip(listing.entries, listing.labels, strict=True)
-        codes = [code_of[name] for entry, name in pairs if entry.name not in unreadable]
-        labels = Labels(np.array(codes, np.int64), tuple(listing.classes))
+        pages = record.get("pages", {}) | dict.fromkeys(unreadable, 0)
+        codes = np.array([code_of[name] for name in listing.labels], np.int64)
+        counts = [pages.get(entry.name, 1) for entry in listing.entries]
+        labels = Labels(codes.repeat(counts), tuple(listing.classes))
     return Images(pixels, (0, np.iinfo(pixels.dtype).max), labels, record["content"])
+
+
+def _unused_suffixes(options: Options) -> frozenset[str]:
+    plugged_in = load_plug_ins()
+    return plugged_in if options.earlier else frozenset()
 
 
 def _build(listing: Listing, options: Options, sink: _cache.Sink) -> JsonObject:
     unreadable: _Unreadable = {}
-    # Files are hashed, not pixels, whose last bit may vary with the JPEG library.
-    content = hashlib.sha256(repr(options.value_range).encode())
+    pages: dict[str, int] = {}  # of the files that have several
     with opened(listing.root) as read:
-        headers = set()
+        headers, deep = set(), []
         for entry in _progress(listing.entries, len(listing.entries), "Checking images"):
             try:
-                headers.add(read_header(read(entry)))
+                if _suffix(entry.name) in _unused_suffixes(options):
+                    raise ValueError("needs a plug-in")
+                found = read_headers(read(entry), options.earlier)
             except Exception as error:  # Pillow's decoders raise many types on a damaged file
                 unreadable[entry.name] = _reason(error, entry)
+                continue
+            headers.update(found)
+            deep += [entry] if any(header.deep for header in found) else []
+            pages |= {entry.name: len(found)} if len(found) > 1 else {}
         if not headers:
             raise _refusal(listing, unreadable)
-        shape = _shape(headers, options)
-        dtype = np.dtype(np.uint16 if any(header.deep for header in headers) else np.uint8)
+        shape, dtype = _shape(headers, options), np.dtype(np.uint16 if deep else np.uint8)
         entries = [entry for entry in listing.entries if entry.name not in unreadable]
+        guess = deep and options.value_range is None and not options.earlier
+        white = _white(deep + listing.scaled_like, read) if guess else FULL_DEPTH
+        dark = not deep and any(header.narrowed for header in headers)
+        # Files are hashed, not pixels, whose last bit may vary with the JPEG library.
+        content = hashlib.sha256(repr(options.value_range if white == FULL_DEPTH else white).encode())
 
         def decode_entry(entry: Entry) -> tuple[bytes, np.ndarray]:
             data = read(entry)
-            return hashlib.sha256(data).digest(), decode(data, shape, dtype, options.value_range)
+            pixels = decode(data, shape, dtype, options.value_range, white, options.earlier)
+            return hashlib.sha256(data).digest(), pixels
 
         def decoded() -> Iterator[np.ndarray]:
+            nonlocal dark
             for entry, future in _progress(_submit(decode_entry, entries), len(entries), "Decoding images"):
                 try:
                     file_hash, pixels = future.result()
                 except Exception as error:
                     unreadable[entry.name] = _reason(error, entry)
                 else:
-                    content.update(file_hash)
-                    yield pixels[None]
+                    content.update(file_hash * len(pixels))
+                    dark = dark and bool(pixels[:, :3].max() < _DARK)
+                    yield pixels
 
-        record = sink.write(decoded(), len(entries) * math.prod(shape) * dtype.itemsize)
+        count = sum(pages.get(entry.name, 1) for entry in entries)
+        record = sink.write(decoded(), count * math.prod(shape) * dtype.itemsize)
     if len(unreadable) == len(listing.entries):
         raise _refusal(listing, unreadable)
-    return record | {"content": content.hexdigest(), "unreadable": unreadable}
+    facts = {"unreadable": unreadable, "pages": pages, "white": white, "dark": dark}
+    return record | facts | {"content": content.hexdigest()}
+
+
+def _white(entries: list[Entry], read: Callable[[Entry], bytes]) -> int:
+    """One white for the whole set, so that its images keep their relative brightness."""
+    peak = 0
+    for entry in _progress(entries, len(entries), "Finding the range"):
+        try:
+            peak = max(peak, read_peak(read(entry)))
+        except Exception as error:  # A damaged file is reported when it is decoded.
+            _reason(error, entry)
+        if peak and white_level(peak) == FULL_DEPTH:
+            break
+    return white_level(peak)
 
 
 def _shape(headers: set[Header], options: Options) -> tuple[int, int, int]:
@@ -264,4 +368,7 @@ def _refusal(listing: Listing, unreadable: _Unreadable) -> InputError:
     fix = "Replace them, or convert them to PNG or JPEG."
     if len(unreadable) < len(listing.entries):
         fix = f"Mend or remove them, or leave them out with {option('skip_unreadable')}."
+    missing = set(map(_suffix, unreadable)) - Image.registered_extensions().keys()
+    if packages := sorted({_PLUG_INS[suffix] for suffix in missing & _PLUG_INS.keys()}):
+        fix += f" Some lack a decoder. For it, run: pip install {' '.join(packages)}"
     return InputError(f"Found {_report(listing, unreadable)}\n{fix}")

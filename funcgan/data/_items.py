@@ -4,8 +4,8 @@ import hashlib
 import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from torch.utils.data import Dataset
 
 from funcgan._files import JsonObject
 from funcgan.errors import InputError
+
+if TYPE_CHECKING:
+    from funcgan.data._table import Table
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0*")
 
@@ -42,14 +45,21 @@ def encode_labels(labels: np.ndarray, *others: np.ndarray, names: Sequence[str] 
     return Labels(np.array([code_of[name] for name in found], np.int64)[codes], tuple(classes))
 
 
-def _flat(labels: np.ndarray) -> np.ndarray:
+def class_of_each(labels: np.ndarray) -> np.ndarray | None:
+    """A vector from a vector, a column or one-hot rows. None from anything else."""
     if labels.ndim == 1:
         return labels
     if labels.ndim == 2 and labels.shape[1] == 1:
         return labels[:, 0]
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         return labels.argmax(axis=1)
-    raise InputError(f"Labels of shape {labels.shape} are neither one class an item nor one-hot rows.")
+    return None
+
+
+def _flat(labels: np.ndarray) -> np.ndarray:
+    if (flat := class_of_each(labels)) is None:
+        raise InputError(f"Labels of shape {labels.shape} are neither one class an item nor one-hot rows.")
+    return flat
 
 
 def _name(value: object) -> str:
@@ -67,6 +77,7 @@ class Items(Dataset[Tensor], ABC):
     """Equally shaped float32 items, with optional labels kept beside them."""
 
     mapped = False  # Whether gathering reads from the disk.
+    read_earlier: Callable[[], "Images | Table"] | None = None  # The same source under `Options.earlier`.
 
     def __init__(self, count: int, shape: tuple[int, ...], labels: Labels | None) -> None:
         if labels is not None and len(labels.codes) != count:
@@ -114,6 +125,10 @@ def chunks(array: np.ndarray, item_elements: int = 1) -> Iterator[np.ndarray]:
     """Slices along the first axis, small enough to convert without holding a mapped array in memory."""
     rows = max(1, _CHUNK_ELEMENTS // max(item_elements, array[:1].size))
     return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def digest(array: np.ndarray) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from funcgan._files import PathLike
 from funcgan.data import _array_files
-from funcgan.data._arrays import from_array
+from funcgan.data._arrays import from_array, has_unknown_depth
 from funcgan.data._image_files import SUFFIXES, find_images, read_images
-from funcgan.data._items import Images, Labels, encode_labels
+from funcgan.data._items import Images, Items, Labels, as_numpy, encode_labels
 from funcgan.data._options import Options, checked_range, option
 from funcgan.data._table import Scaling, Table, fit_scaling, rescaled
 from funcgan.data._text.table import read_table
@@ -63,8 +64,53 @@ def load(
     """
     value_range = checked_range(value_range)
     options = Options(size, channels, label, skip_unreadable, layout, value_range, decimal, header, encoding)
+    source = _as_array(path)
+    data = _read(source, split, options)
+    if not isinstance(source, np.ndarray) or (isinstance(data, Images) and has_unknown_depth(source)):
+        data.read_earlier = partial(_read, source, split, replace(options, earlier=True))
+    return data
+
+
+def splits(path: Source) -> tuple[str, ...]:
+    """Which of "train" and "test" a source has. Empty if it is one undivided set.
+
+    Args:
+        path: Anything that `load` reads.
+    """
     with _reading(path):
-        readers = _readers(path)
+        return tuple(split for split in _readers(path, earlier=False) if split)
+
+
+def earlier_reading(data: Items) -> Images | Table | None:
+    """The source of `data` as version 0.1.0 read it, if that gave other items, labels or another range."""
+    with warnings.catch_warnings(action="ignore", category=FuncganWarning), contextlib.suppress(InputError):
+        if data.read_earlier and (earlier := data.read_earlier()).describe() != data.describe():
+            return earlier
+    return None
+
+
+def as_begun(data: Images | Table, fingerprints: Collection[str]) -> Images | Table:
+    """`data`, or its earlier reading if that is among the `fingerprints` of a run's data sets."""
+    if fingerprints and data.describe()["fingerprint"] not in fingerprints:
+        earlier = earlier_reading(data)
+        if earlier is not None and earlier.describe()["fingerprint"] in fingerprints:
+            warn_of_earlier_reading(data, earlier)
+            return earlier
+    return data
+
+
+def warn_of_earlier_reading(data: Items, earlier: Items) -> None:
+    warnings.warn(
+        f"This run keeps its data as funcgan 0.1.0 read it: {earlier}. That reading had wrong items, labels "
+        f"or brightness. A new run, which can start from these weights (--init-from), gets {data}.",
+        FuncganWarning,
+        stacklevel=3,
+    )
+
+
+def _read(path: Source, split: str | None, options: Options) -> Images | Table:
+    with _reading(path):
+        readers = _readers(path, options.earlier)
         if split is None or (split == "train" and None in readers):
             return next(iter(readers.values()))(options)
         if split not in readers:
@@ -72,12 +118,6 @@ def load(
             name = path if isinstance(path, str | os.PathLike) else "An array"
             raise InputError(f"{name} has no {split!r} split. {choice} {option('split')}.")
         return readers[split](options)
-
-
-def splits(path: Source) -> tuple[str, ...]:
-    """Which of "train" and "test" `path` has. Empty if it is one undivided set."""
-    with _reading(path):
-        return tuple(split for split in _readers(path) if split)
 
 
 @contextlib.contextmanager
@@ -90,10 +130,12 @@ def _reading(path: Source) -> Iterator[None]:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
-def _readers(source: Source) -> Readers:
-    if isinstance(source, torch.Tensor):
-        source = source.detach().cpu()
-        source = (source.float() if source.dtype == torch.bfloat16 else source).numpy()
+def _as_array(source: Source) -> PathLike | np.ndarray:
+    return as_numpy(source) if isinstance(source, torch.Tensor) else source
+
+
+def _readers(source: Source, earlier: bool) -> Readers:
+    source = _as_array(source)
     if isinstance(source, np.ndarray):
         return {None: partial(from_array, source, None, name="The array")}
     if not isinstance(source, str | os.PathLike) or source == "":
@@ -107,18 +149,17 @@ def _readers(source: Source) -> Readers:
         return {None: partial(_built_in, name)}
     if not path.exists():
         raise InputError(f"{source} does not exist. Give a file, a folder, or one of {', '.join(BUILT_IN)}.")
-    return _folder_readers(path) if path.is_dir() else _file_readers(path)
+    return _folder_readers(path, earlier) if path.is_dir() else _file_readers(path, earlier)
 
 
-def _folder_readers(folder: Path) -> Readers:
+def _folder_readers(folder: Path, earlier: bool) -> Readers:
     if files := _array_files.idx_files(folder):
-        every = list(files.values())
-        return {name: partial(_idx_images, files[name], every) for name in ("train", "test") if name in files}
+        return {name: partial(_idx_images, files[name], files) for name in ("train", "test") if name in files}
     tables = [path for path in folder.glob("*.tra") if not path.name.startswith(".")]
-    return _file_readers(tables[0]) if len(tables) == 1 else _image_readers(folder)
+    return _file_readers(tables[0], earlier) if len(tables) == 1 else _image_readers(folder, earlier)
 
 
-def _file_readers(path: Path) -> Readers:
+def _file_readers(path: Path, earlier: bool) -> Readers:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
@@ -129,20 +170,20 @@ def _file_readers(path: Path) -> Readers:
             f"{path} is a pickle, which can run code and is never loaded. Save it as .npz or .npy."
         )
     if suffix == ".zip" or suffix in SUFFIXES:
-        return _image_readers(path)
+        return _image_readers(path, earlier)
     if suffix == ".npy":
         return {None: lambda options: from_array(_array_files.read_npy(path), None, options, str(path))}
     if suffix == ".npz":
         return {split: partial(_npz, path, split) for split in _array_files.npz_splits(path) or [None]}
     if _array_files.is_idx(path):
-        return {None: partial(_idx_images, path, [])}
+        return {None: partial(_idx_images, path, {})}
     if suffix == ".tra" and (test := path.with_suffix(".tes")).is_file():
         return {"train": partial(_text, path, test), "test": partial(_text, test, path, scale_as_other=True)}
     return {None: partial(_text, path, None)}
 
 
-def _image_readers(path: Path) -> Readers:
-    listings = find_images(path)
+def _image_readers(path: Path, earlier: bool) -> Readers:
+    listings = find_images(path, earlier)
     return {split: partial(read_images, listing) for split, listing in listings.items()}
 
 
@@ -157,14 +198,18 @@ def _built_in(name: str, options: Options) -> Images | Table:
     return TOYS[name]()
 
 
-def _idx_images(path: Path, every: list[Path], options: Options) -> Images | Table:
-    labels = _array_files.read_idx_labels(path, [other for other in every if other != path])
-    return from_array(_array_files.read_idx(path), labels, options, str(path))
+def _idx_images(path: Path, splits: dict[str, Path], options: Options) -> Images | Table:
+    labels = _array_files.read_idx_labels(path, [other for other in splits.values() if other != path])
+    like = None if splits.get("train", path) == path else partial(_array_files.read_idx, splits["train"])
+    return from_array(_array_files.read_idx(path), labels, options, str(path), like)
 
 
 def _npz(path: Path, split: str | None, options: Options) -> Images | Table:
-    data = from_array(*_array_files.read_npz(path, split), options, str(path))
-    if isinstance(data, Table) and split == "test" and "train" in _array_files.npz_splits(path):
+    array = _array_files.read_npz(path, split)
+    follows = split == "test" and "train" in _array_files.npz_splits(path)
+    like = partial(_array_files.read_npz, path, "train") if follows else None
+    data = from_array(array, _array_files.read_npz_labels(path, split, array.shape), options, str(path), like)
+    if isinstance(data, Table) and follows:
         train = _npz(path, "train", options)
         if isinstance(train, Table):
             return rescaled(data, train.scaling)

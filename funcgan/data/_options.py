@@ -1,11 +1,12 @@
 """The options of `load`, checked once."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 
-from funcgan.errors import InputError
+from funcgan.errors import FuncganWarning, InputError
 
 MAX_SIDE = 8192
 
@@ -34,6 +35,8 @@ class Options:
     decimal: str | None = None
     header: bool | None = None
     encoding: str | None = None
+    # Read as version 0.1.0 did, faults included, for a run that began on that reading.
+    earlier: bool = False
 
     def __post_init__(self) -> None:
         choices = {
@@ -62,8 +65,17 @@ class Options:
         """Refuse an option that would have no effect. Asking to skip unreadable files is always harmless."""
         for field in fields(self):
             given = getattr(self, field.name) is not None
-            if given and field.name not in {*_APPLY_TO[kind], "skip_unreadable"}:
+            if given and field.name not in {*_APPLY_TO[kind], "skip_unreadable", "earlier"}:
                 raise InputError(f"{option(field.name)} does not apply to {kind}. Leave it out.")
+
+
+def warn_of_depth(name: object, white: int) -> None:
+    warnings.warn(
+        f"No value in {name} is above {white}, so it is read as {white.bit_length()}-bit data, with {white} "
+        f"as white. To choose the range yourself, set {option('value_range')}.",
+        FuncganWarning,
+        stacklevel=3,
+    )
 
 
 def _is_size(size: object) -> bool:

@@ -1,7 +1,12 @@
 """One image file's bytes to upright pixels, and the resizing that files and arrays share."""
 
+import contextlib
+import functools
+import importlib
 import io
-from typing import NamedTuple
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from einops import rearrange, repeat
@@ -11,65 +16,184 @@ from torch.nn import functional
 
 from funcgan.data._options import option
 
+FULL_DEPTH = 65535
+
 _GREY = {"1", "L", "LA", "La"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_TURNS = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PREVIEW_OR_MASK = 0b101  # Bits of a TIFF page's NewSubfileType.
+_PLUG_INS = ("pillow_heif.HeifImagePlugin", "pi_heif.HeifImagePlugin", "pillow_jxl")
+T = TypeVar("T")
 
 
 class Header(NamedTuple):
     size: tuple[int, int]  # upright height and width
     grey: bool
     deep: bool  # more than 8 bits
+    narrowed: bool  # 16 bits in the file, of which Pillow keeps the upper 8
 
 
-def read_header(data: bytes) -> Header:
-    with _open(data) as picture:
+@functools.cache
+def load_plug_ins() -> frozenset[str]:
+    """Registers the installed decoders that Pillow does not find itself, and returns their suffixes."""
+    known = set(Image.registered_extensions())
+    for name in _PLUG_INS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    return frozenset(Image.registered_extensions().keys() - known)
+
+
+def white_level(peak: float) -> int:
+    """The white of the shallowest usual depth that holds `peak`. Scanners fill 16 bits from the low end."""
+    return next((white for white in (1, 255, 1023, 4095, 16383) if 0 < peak <= white), FULL_DEPTH)
+
+
+def read_headers(data: bytes, earlier: bool) -> list[Header]:
+    """One for each page. `earlier`, here and below, is `Options.earlier`."""
+
+    def header(picture: Image.Image) -> Header:
+        narrowed = not _deep(picture) and ";16" in str(getattr(picture, "tile", ""))
         # The base method looks at the header alone, where PNG's own would decode the pixels.
-        turned = Image.Image.getexif(picture).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = _orientation(lambda: Image.Image.getexif(picture), earlier) in (5, 6, 7, 8)
         if turned and picture.format == "TIFF":  # Pillow turns these itself as it loads them
             picture.load()
             turned = False
         size = (picture.width, picture.height) if turned else (picture.height, picture.width)
-        return Header(size, picture.mode in _GREY or _deep(picture), _deep(picture))
+        return Header(size, picture.mode in _GREY or _deep(picture), _deep(picture), narrowed)
+
+    return _each_page(header, data, earlier)
+
+
+def read_peak(data: bytes) -> int:
+    """The highest value on the pages that hold integers of over 8 bits."""
+    return max(
+        _each_page(lambda page: int(np.asarray(page).max()) if page.mode[0] == "I" else 0, data, False)
+    )
 
 
 def decode(
-    data: bytes, shape: tuple[int, int, int], dtype: np.dtype, value_range: tuple[float, float] | None
+    data: bytes,
+    shape: tuple[int, int, int],
+    dtype: np.dtype,
+    value_range: tuple[float, float] | None,
+    integer_white: int,
+    earlier: bool,
 ) -> np.ndarray:
-    """The first frame as (C, H, W), spanning the range of `dtype`, which is uint8 or uint16."""
+    """The pages as (n, C, H, W), spanning the range of `dtype`, which is uint8 or uint16."""
     channels, size, white = shape[0], shape[1:], np.iinfo(dtype).max
-    with _open(data) as picture:
-        ImageOps.exif_transpose(picture, in_place=True)
+
+    def page(picture: Image.Image) -> np.ndarray:
+        picture = _upright(picture, earlier)
         if _deep(picture):
-            grey = np.asarray(resize_picture(_unit_grey(picture, value_range), size))
+            grey = np.asarray(resize_picture(_unit_grey(picture, value_range, integer_white), size))
             pixels = repeat(np.rint(grey.clip(0, 1) * white), "h w -> c h w", c=channels).astype(dtype)
             pixels[3:] = white
             return pixels
         pixels = np.atleast_3d(np.asarray(resize_picture(_eight_bit(picture, channels), size)))
-    return rearrange(pixels, "h w c -> c h w").astype(dtype) * dtype.type(white // 255)
+        return rearrange(pixels, "h w c -> c h w").astype(dtype) * dtype.type(white // 255)
+
+    return np.stack(_each_page(page, data, earlier))
 
 
-def _open(data: bytes) -> Image.Image:
+def _each_page(function: Callable[[Image.Image], T], data: bytes, earlier: bool) -> list[T]:
+    try:
+        return [function(page) for page in _pages(data, earlier)]
+    except Exception:  # Pillow refuses sound pixels for metadata that is large or malformed.
+        if earlier or (bare := _without_metadata(data)) == data:
+            raise
+        return [function(page) for page in _pages(bare, earlier)]
+
+
+def _pages(data: bytes, earlier: bool) -> Iterator[Image.Image]:
+    """Each page of a TIFF is an image. Other formats' further frames are previews, or an animation's."""
     try:
         picture = Image.open(io.BytesIO(data))
     except Image.UnidentifiedImageError:
         raise ValueError("not an image that Pillow can read" if data else "empty file") from None
-    if picture.format == "EPS":  # decoding it would run Ghostscript
-        raise ValueError("PostScript, not an image")
-    return picture
+    with picture:
+        if picture.format == "EPS":  # decoding it would run Ghostscript
+            raise ValueError("PostScript, not an image")
+        count = getattr(picture, "n_frames", 1) if picture.format == "TIFF" and not earlier else 1
+        yield picture
+        for index in range(1, count):
+            picture.seek(index)
+            if not picture.getexif().get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+                yield picture
+
+
+def _orientation(read_exif: Callable[[], Image.Exif], earlier: bool) -> int:
+    with contextlib.nullcontext() if earlier else contextlib.suppress(Exception):
+        return read_exif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def _upright(picture: Image.Image, earlier: bool) -> Image.Image:
+    if earlier:  # It also rewrites the EXIF data, and so fails on a malformed field.
+        ImageOps.exif_transpose(picture, in_place=True)
+        return picture
+    picture.load()
+    turn = _TURNS.get(_orientation(picture.getexif, earlier))
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """A PNG or JPEG with only what decides its pixels and their orientation."""
+    kept, at = [], 0
+    if data.startswith(b"\x89PNG"):
+        kept, at = [data[:8]], 8
+        while at + 8 <= len(data):
+            length, kind = struct.unpack_from(">I4s", data, at)
+            if kind[:1].isupper() or kind in (b"tRNS", b"eXIf"):  # A capital marks an essential chunk.
+                kept.append(data[at : at + length + 12])
+            at += length + 12
+    elif data.startswith(b"\xff\xd8"):
+        kept, at = [data[:2]], 2
+        while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:  # Up to the first scan.
+            marker, length = struct.unpack_from(">xBH", data, at)
+            segment = data[at : at + length + 2]
+            if segment.startswith(b"Exif\0\0", 4):
+                kept.append(_orientation_segment(segment[4:]))
+            elif marker <= 0xE0 or marker == 0xEE:  # The JFIF and Adobe segments name the colour space.
+                kept.append(segment)
+            at += length + 2
+    return b"".join([*kept, data[at:]])
+
+
+def _orientation_segment(payload: bytes) -> bytes:
+    old, new = Image.Exif(), Image.Exif()
+    with contextlib.suppress(Exception):
+        old.load(payload)
+        if old[ExifTags.Base.Orientation] in _TURNS:
+            new[ExifTags.Base.Orientation] = int(old[ExifTags.Base.Orientation])
+    payload = new.tobytes()
+    return struct.pack(">2sH", b"\xff\xe1", len(payload) + 2) + payload
 
 
 def _deep(picture: Image.Image) -> bool:
     return picture.mode.startswith(("I", "F"))
 
 
-def _unit_grey(picture: Image.Image, value_range: tuple[float, float] | None) -> Image.Image:
+def _unit_grey(
+    picture: Image.Image, value_range: tuple[float, float] | None, integer_white: int
+) -> Image.Image:
     """Pillow's own conversion would clip these modes at 255."""
     values = np.asarray(picture).astype(np.float32)
-    black, white = value_range or (0, 1 if picture.mode == "F" else 65535)
+    black, white = value_range or (0, 1 if picture.mode == "F" else integer_white)
     if not np.isfinite(values).all():
         raise ValueError("holds NaN or infinity")
     if value_range is None and not black - 1e-3 <= values.min() <= values.max() <= white + 1e-3:
-        raise ValueError(f"has values outside {black}..{white}; set {option('value_range')}")
+        raise ValueError(
+            f"has values from {values.min():g} to {values.max():g}, outside {black}..{white}; "
+            f"set {option('value_range')}"
+        )
     if "transparency" in picture.info:
         values[values == picture.info["transparency"]] = white
     return Image.fromarray(((values - black) / (white - black)).clip(0, 1))

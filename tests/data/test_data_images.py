@@ -61,7 +61,9 @@ def test_folder_and_zip_as_people_have_them(tmp_path):
 def test_no_classes_unless_every_image_has_one(tmp_path):
     for name in ("a/1.png", "b/1.png", "1.png"):
         save(tmp_path / name)
-    assert (load(tmp_path).labels, load(tmp_path).shape, splits(tmp_path)) == (None, (3, 6, 8), ())
+    with pytest.warns(FuncganWarning, match=r"get no labels.*: 1\.png"):
+        data = load(tmp_path)
+    assert (data.labels, data.shape, len(data), splits(tmp_path)) == (None, (3, 6, 8), 3, ())
 
 
 def test_split_folders(tmp_path):
