@@ -233,3 +233,27 @@ ROWS, IMAGES = torch.ones(4, 2), torch.zeros(2, 3, 8, 8)
 def test_bad_input_is_explained(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+UNIT = torch.rand(300, 1, 2, 2, generator=torch.Generator().manual_seed(0)) * 2 - 1
+
+
+@pytest.mark.parametrize("features", [None, torch.nn.Flatten()])
+@pytest.mark.parametrize("other", [(UNIT + 1) / 2, (UNIT + 1) * 127.5, ((UNIT + 1) * 127.5).byte()])
+def test_images_in_different_ranges_warn_whichever_side_it_is(other, features):
+    for pair in ((UNIT, other), (other, UNIT), (UNIT, [UNIT[:0], *other.split(50)])):
+        with pytest.warns(FuncganWarning, match="Scale both sets"):
+            metrics.compare(*pair, features)
+
+
+def test_a_table_in_its_own_units_beside_a_scaled_one_warns():
+    rows = torch.rand(100, 3)
+    with pytest.warns(FuncganWarning, match="Scale both sets"):
+        metrics.compare(rows * 4 + 3, rows * 2 - 1)
+
+
+def test_poor_samples_and_shared_ranges_do_not_warn_of_the_range():
+    real = torch.rand(200, 1, 2, 2) * 2 - 1
+    for pair in ((real, real / 50), (real, real + 0.2 * torch.randn_like(real)), ((real + 1) / 2,) * 2):
+        assert metrics.compare(*pair)["frechet_distance"] < 2
+    assert metrics.compare(real * 255, real * 255, torch.nn.Flatten())["precision"] == 1

@@ -15,7 +15,8 @@ from funcgan.errors import InputError
 from funcgan.metrics._features import Features, default_features
 from funcgan.metrics._frechet import frechet_distance
 from funcgan.metrics._pairwise import kernel_distance, precision_recall
-from funcgan.metrics._rows import Array, as_tensor, warn
+from funcgan.metrics._ranges import Span, check_ranges
+from funcgan.metrics._rows import Array, as_tensor
 
 Samples = Array | Dataset | Iterable[Any]
 Extractor = Callable[[Tensor], Tensor]
@@ -68,8 +69,10 @@ def _evaluating(extract: Extractor) -> Iterator[Extractor]:
             module.training = mode
 
 
-def _extracted(batches: Iterator[Tensor], name: str, shape: torch.Size, extract: Extractor) -> Tensor:
-    rows = []
+def _extracted(
+    batches: Iterator[Tensor], name: str, shape: torch.Size, extract: Extractor
+) -> tuple[Tensor, Span]:
+    rows, span = [], Span()
     for batch in batches:
         if batch.shape[1:] != shape:
             raise InputError(
@@ -83,7 +86,8 @@ def _extracted(batches: Iterator[Tensor], name: str, shape: torch.Size, extract:
             )
         # A copy: a view would keep the net's whole output alive, or change with a reused batch.
         rows.append(found.reshape(len(batch), -1).to("cpu", copy=True))
-    return torch.cat(rows)
+        span = span.including(batch)
+    return torch.cat(rows), span
 
 
 def _subset(rows: Tensor, limit: int) -> Tensor:
@@ -115,16 +119,16 @@ def compare(
         )
     first, real_batches = _peeked(_batches(real, "real", batch_size), "real")
     shape = first.shape[1:]
+    needs_unit = len(shape) == 3 and (features is None or isinstance(features, Features))
     if features is None or isinstance(features, Features):
         features = features or default_features(shape)
-        if first.ndim == 4 and first.is_floating_point() and first.abs().max() > 1.5:
-            warn(f"The real images reach {float(first.abs().max()):.3g}. Scale both sets to [-1, 1].")
     else:
         features = Features(getattr(features, "__name__", type(features).__name__), features)
     with _evaluating(features.extract) as extract:
-        real_rows = _extracted(real_batches, "real", shape, extract)
+        real_rows, real_span = _extracted(real_batches, "real", shape, extract)
         _, fake_batches = _peeked(_batches(fake, "fake", batch_size), "fake")
-        fake_rows = _extracted(fake_batches, "fake", shape, extract)
+        fake_rows, fake_span = _extracted(fake_batches, "fake", shape, extract)
+    check_ranges(real_span, fake_span, images=len(shape) > 1, needs_unit=needs_unit)
 
     subsets = _subset(real_rows, max_pairwise), _subset(fake_rows, max_pairwise)
     figures = {
