@@ -18,16 +18,19 @@ class Recalled(NamedTuple):
     flags: JsonObject
     settings: JsonObject  # Those that a resume is compared with.
     horizon: int
+    fingerprints: list[str]  # Of the data sets that the script has loaded.
 
 
 def recall(out: Path) -> Recalled | None:
     """None if neither `out` nor a stage in it holds a run."""
     recalled = []
+    fingerprints: list[str] = []  # Shared by the stages, and filled as they are read.
     for path in (*out.glob(_checkpoint.NAME), *sorted(out.glob(f"*/{_checkpoint.NAME}"))):
         _, step, run, _ = _checkpoint.read(path)
         if run is not None and (path.parent == out or run["notes"].get("stage") == path.parent.name):
             horizon = run["notes"].get("horizon", run["horizon"])
-            recalled.append(Recalled(_flags(run, step), run["settings"], horizon))
+            recalled.append(Recalled(_flags(run, step), run["settings"], horizon, fingerprints))
+            fingerprints += run["notes"].get("loaded", ())
     # An extension that was stopped has reached some of the stages only.
     return max(recalled, key=lambda run: run.flags.get("steps", 0), default=None)
 

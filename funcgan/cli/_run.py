@@ -12,6 +12,7 @@ from funcgan._files import JsonObject
 from funcgan.cli._flags import Flags, load_options
 from funcgan.cli._recall import Recalled, location, remembered
 from funcgan.data import Images, Table, load
+from funcgan.data._load import as_begun
 from funcgan.recipes._options import GameOptions
 from funcgan.training import _checkpoint, _processes
 from funcgan.training._fit import Callback, Data
@@ -51,7 +52,7 @@ class Run(Flags):
     def load(self, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Images | Table:
         """`funcgan.data.load` of `path` or `--data`, with the data flags and then `overrides`."""
         path, options = self.data if path is None else path, load_options(self) | overrides
-        data = load(path, **options)
+        data = as_begun(load(path, **options), self._recalled.fingerprints if self._recalled else ())
         if isinstance(path, str | os.PathLike):
             self._loaded[data.describe()["fingerprint"]] = {"path": location(path), "options": options}
         return data
@@ -113,7 +114,7 @@ class Run(Flags):
         """A flag that is newer than the run counts only once it is changed."""
         if self._recalled is None:
             return self._settings
-        flags, settings, _ = self._recalled
+        flags, settings = self._recalled.flags, self._recalled.settings
         return {
             name: value
             for name, value in self._settings.items()

@@ -12,11 +12,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _files, tree
+from funcgan import _checks, _collectives, _files, tree
 from funcgan._engine.game import Game
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan.errors import DivergedError, InputError
+from funcgan.training import _processes
 
 NAME = "checkpoint.safetensors"
 VERSION = 1
@@ -60,7 +61,7 @@ def load_checkpoint(path: PathLike, like: State) -> State:
 
 def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str] | None = None) -> State:
     """A state at step 0 that takes only the weights, of all nets or of `nets`, from a checkpoint."""
-    checkpoint, fresh = read(path), game.init(seed)
+    checkpoint, fresh = _processes.on_first(lambda: read(path), game._rules.world_size), game.init(seed)
     weights = {}
     for net in [nets] if isinstance(nets, str) else fresh.params if nets is None else nets:
         _checks.one_of("net", net, fresh.params)
@@ -75,7 +76,7 @@ def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str
 def horizon(out: PathLike, steps: int) -> int:
     """The `steps` with which the run in `out` began, or `steps` if there is none yet. For schedules."""
     path = Path(out).expanduser() / NAME
-    run = read(path).run if path.is_file() else None
+    run = _processes.on_first(lambda: read(path).run if path.is_file() else None, _collectives.world_size())
     return steps if run is None else run["horizon"]
 
 
@@ -93,22 +94,34 @@ def locate(path: PathLike) -> Path:
 def write(path: Path, state: State, run: JsonObject | None) -> None:
     tensors = host_copies(tree.named_leaves(state))
     header: JsonObject = {"version": VERSION, "step": state.step, "run": run}
+    # safetensors has no type for these, so they are stored with a last axis of real and imaginary parts.
+    if paired := sorted(name for name, tensor in tensors.items() if is_unstorable(tensor)):
+        header["complex"] = paired
+        tensors |= {name: torch.view_as_real(tensors[name]) for name in paired}
     header["sha256"] = _checksum(header, tensors)
     # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
     _files.write(path, safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))
 
 
+def is_unstorable(tensor: Tensor) -> bool:
+    return tensor.is_complex() and tensor.dtype != torch.complex64
+
+
 def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share storage or are strided."""
     return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        name: tensor.detach().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
 
 
 def refuse_non_finite(state: State) -> None:
     """Infinite buffers and variables pass: masks and running minima hold them on purpose."""
-    tensors = {name: leaf for name, leaf in tree.named_leaves(state).items() if leaf.is_floating_point()}
+    tensors = {
+        name: leaf
+        for name, leaf in tree.named_leaves(state).items()
+        if leaf.is_floating_point() or leaf.is_complex()
+    }
     flags = [
         leaf.isnan().any() if "buffers/" in name or name.startswith("variables/") else ~leaf.isfinite().all()
         for name, leaf in tensors.items()
@@ -128,6 +141,7 @@ def read(path: PathLike) -> Checkpoint:
         tensors = {name: file.get_tensor(name).clone() for name in names}
     if header.pop("sha256", None) != _checksum(header, tensors):
         raise _damaged(path, "its checksum does not match")
+    tensors |= {name: torch.view_as_complex(tensors[name]) for name in header.get("complex", ())}
     return Checkpoint(path, header["step"], header["run"], tensors)
 
 

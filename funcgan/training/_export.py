@@ -2,12 +2,13 @@
 
 import dataclasses
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from funcgan import _files, random
 from funcgan._engine.game import Game
@@ -15,7 +16,7 @@ from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan._latents import Latents
 from funcgan._model import pick
-from funcgan.errors import InputError
+from funcgan.errors import FuncganWarning, InputError
 from funcgan.training import _checkpoint
 
 
@@ -36,8 +37,7 @@ def export(game: Game, state: State, folder: PathLike) -> None:
 
 def write(module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, selector: Any = None) -> None:
     module = module.cpu().eval().requires_grad_(False)
-    weights = _checkpoint.host_copies(module.state_dict())
-    _files.write(folder / "generator.safetensors", safetensors.torch.save(weights))
+    _write_state_dict(module.state_dict(), folder)
     _files.write_json(folder / "generator.json", {"latents": dataclasses.asdict(latents), **facts})
     dtype = next(param.dtype for param in module.parameters() if param.is_floating_point())
     inputs = latents.inputs(random.key(0), 3, dtype)
@@ -58,3 +58,23 @@ def write(module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, 
     buffer = io.BytesIO()
     torch.export.save(program, buffer)
     _files.write(folder / "generator.pt2", buffer.getvalue())
+
+
+def _write_state_dict(entries: dict[str, object], folder: Path) -> None:
+    tensors = {
+        name: value
+        for name, value in entries.items()
+        if isinstance(value, Tensor) and not _checkpoint.is_unstorable(value)
+    }
+    _files.write(folder / "generator.safetensors", safetensors.torch.save(_checkpoint.host_copies(tensors)))
+    whole = folder / "generator.pt"
+    if len(tensors) == len(entries):
+        return
+    with _files.writing(whole), _files.replacing(whole) as file:
+        torch.save(entries, file)
+    warnings.warn(
+        f"generator.safetensors lacks {', '.join(sorted(entries.keys() - tensors))}, which that format "
+        f"cannot hold. The whole state dict is in {whole}, for torch.load.",
+        FuncganWarning,
+        stacklevel=4,
+    )

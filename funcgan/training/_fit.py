@@ -6,34 +6,35 @@ import itertools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from funcgan import _checks, _collectives, _files, tree
 from funcgan._engine.game import Game
 from funcgan._engine.state import State
-from funcgan._files import JsonObject, PathLike
+from funcgan._files import PathLike
 from funcgan.data import Batches, prefetch
 from funcgan.data._batches import Batch, Stream, map_tensors
-from funcgan.errors import DivergedError, FuncganWarning, InputError
-from funcgan.training import _checkpoint, _folder, _processes
+from funcgan.data._items import Items
+from funcgan.errors import DivergedError, FuncganError, FuncganWarning, InputError
+from funcgan.training import _checkpoint, _folder, _processes, _resume
 from funcgan.training._folder import SUMMARY, Folder
 from funcgan.training._logs import Log, Row, Window
-from funcgan.training._processes import Signals
+from funcgan.training._processes import Signals, Votes
 
 Callback = Callable[[State, Row], Mapping[str, object] | None]
 Data = Iterable[Batch]  # Or `Batches` in tuples and dicts.
 
 _MAX_PENDING = 1000  # Infos held at once, however rare logs and saves are.
-_VOTE_EVERY = 10  # Steps between the ranks' votes on stopping; each vote waits for the device.
 _REFERENCE_ROWS = 2000
 
 
@@ -70,12 +71,24 @@ def fit(
     rank = _collectives.rank() if ranks > 1 else 0
     path = None if out is None else Path(out).expanduser()
     say = _say if progress and rank == 0 else lambda message: None
-    record = _folder.new_record(game, state, _describe(data), steps, settings, notes)
+    sources = _sources(data)
     totals: dict[str, list[float]] = {}
     saved = None
 
     with _processes.reporting_lost_ranks(ranks), contextlib.ExitStack() as stack:
-        if path is not None and (checkpoint := _processes.on_first(lambda: _claim(path, stack), ranks)):
+        # The ranks vote at each log and save, so they must agree on when those are.
+        log_every, save_every = _processes.on_first(lambda: (log_every, save_every), ranks)
+        checkpoint = _processes.on_first(lambda: _claim(path, stack), ranks) if path else None
+        digest = _resume.data_digest(sources or data) if path else None
+        if checkpoint and checkpoint.run:
+            if (begun := _resume.sources_as_begun(sources, checkpoint.run, digest)) is not sources:
+                sources, digest = begun, _resume.data_digest(begun)
+            elif "seen" not in checkpoint.run and not any(isinstance(b.source, Items) for b in sources):
+                _resume.warn_of_new_reading(data)
+        described = [batches.describe() for batches in sources] or None
+        digests = _processes.from_all(digest, ranks)
+        record = _folder.new_record(game, state, described, digests, steps, settings, notes)
+        if checkpoint:
             record, saved = _folder.continued_record(checkpoint, record), checkpoint.step
             restored = checkpoint.restore(state).replace(step=checkpoint.step)
             state = restored if checkpoint.step > state.step else state
@@ -96,7 +109,7 @@ def fit(
                 return state
 
         stream = stack.enter_context(
-            contextlib.closing(_stream(data, state.step, state.key.device, rank, ranks))
+            contextlib.closing(_stream(data, sources, state.step, state.key.device, rank, ranks))
         )
         first = next(stream)
         if state.step < steps:
@@ -106,7 +119,7 @@ def fit(
             # A run's last row may cover part of a window. An extension takes it back and completes it.
             reopened = bool(totals) and state.step < steps
             log = stack.enter_context(contextlib.closing(Log(path, state.step - reopened, tensorboard)))
-            folder = Folder(path, game, record, log, _real_samples(data, first))
+            folder = Folder(path, game, record, log, _real_samples(sources, first))
             folder.clear_after(state.step)
         bar = stack.enter_context(
             tqdm(
@@ -122,7 +135,7 @@ def fit(
         callbacks = callbacks if rank == 0 else ()
         loop = _Loop(game, state, steps, log_every, save_every, window, folder, callbacks, bar, saved)
         with Signals() as signals:
-            stop = loop.run(itertools.chain([first], stream), signals, ranks)
+            stop = loop.run(first, stream, signals, ranks)
             bar.close()
             _processes.on_first(loop.finish, ranks)
         if stop := stop or signals.received:
@@ -146,18 +159,34 @@ class _Loop:
     saved: int | None  # The step of the checkpoint on disk.
 
     def __post_init__(self) -> None:
+        self._batch: Batch = None  # The latest.
         rows = self.folder.log.rows if self.folder else []
         self._origin = time.monotonic() - (rows[-1].get("seconds", 0.0) if rows else 0.0)
         self._start = self.state.step
 
-    def run(self, batches: Iterator[Batch], signals: Signals, ranks: int) -> int:
+    def run(self, first: Batch, rest: Iterator[Batch], signals: Signals, ranks: int) -> int:
         """The signal that stopped the run, or 0."""
+        batches, self._batch = itertools.chain([first], rest), first
+        votes = Votes(self.state.key.device)
         try:
             stop = 0
             while self.state.step < self.steps and not stop:
-                stop = self._advance(batches, signals, ranks)
+                gaps = [every - self.state.step % every for every in (self.log_every, self.save_every)]
+                count = min(*gaps, self.steps - self.state.step, _MAX_PENDING)
+                if ranks == 1:
+                    stop = self._advance_alone(count, batches, signals)
+                else:
+                    stop = self._advance_together(count, batches, signals, votes)
                 self._attend(last=bool(stop) or self.state.step == self.steps)
             return stop
+        except InputError as error:
+            if not 0 < _rows(self._batch) < _rows(first):
+                raise
+            raise InputError(
+                f"{error}\nThis batch has {_rows(self._batch)} of the usual {_rows(first)} rows. To leave "
+                "out the short batch that ends an epoch, give the DataLoader drop_last=True, or use "
+                "funcgan.data.Batches."
+            ) from error
         except DivergedError as error:
             if self.folder is None or self.saved is None:
                 raise
@@ -173,31 +202,50 @@ class _Loop:
             self._log()  # An extension took this row back, and was killed before its first save.
         self.folder.finish(self.state)
 
-    def _advance(self, batches: Iterator[Batch], signals: Signals, ranks: int) -> int:
-        """Steps to the next log or save. It reads only `state.step`: any other field would unpack it."""
-        state, step, keep, tick = self.state, self.game.step, self.window.pending.append, self.bar.update
-        gaps = [every - state.step % every for every in (self.log_every, self.save_every)]
+    def _advance_alone(self, count: int, batches: Iterator[Batch], signals: Signals) -> int:
+        """It reads no field of the state between steps, which would unpack it."""
+        step, keep, tick = self.game.step, self.window.pending.append, self.bar.update
         try:
-            for _ in range(min(*gaps, self.steps - state.step, _MAX_PENDING)):
-                state, info = step(state, next(batches))
+            for _ in range(count):
+                self._batch = next(batches)
+                self.state, info = step(self.state, self._batch)
                 keep(info)
                 tick()
-                if ranks == 1:
-                    if signals.received:
-                        break
-                elif state.step % _VOTE_EVERY == 0:  # noqa: SIM102
-                    if stop := _processes.highest(signals.received, state.key.device):
-                        return stop
+                if signals.received:
+                    break
         except Exception:
             # States are immutable, so the last one is whole even if a batch or a step has failed.
-            if ranks == 1 and state.step > self._start:
-                self.state = state
+            if self.state.step > self._start:
                 self._attend(last=True)
-            if ranks > 1 or not signals.received:  # Ctrl-C also kills a DataLoader's workers.
+            if not signals.received:  # The signal may have killed a DataLoader's workers.
                 raise
-        finally:
-            self.state = state
-        return signals.received if ranks == 1 else 0
+        return signals.received
+
+    def _advance_together(self, count: int, batches: Iterator[Batch], signals: Signals, votes: Votes) -> int:
+        """Steps count only once a vote has shown that every rank had its batches."""
+        end, stop = self.state.step + count, 0
+        while self.state.step < end and not stop:
+            state, infos, failure = self.state, [], None
+            length = min(votes.gap, end - state.step)
+            for _ in range(length):
+                try:
+                    self._batch = self._batch if failure else next(batches)
+                except Exception as error:  # The others wait in this step's collectives, so it must be taken.
+                    failure = error
+                state, info = self.game.step(state, self._batch)
+                infos.append(info)
+            stop, failed = votes.take(length, signals.received, failure is not None)
+            if not failed:
+                self.state = state
+                self.window.pending += infos
+                self.bar.update(length)
+            elif not stop:
+                if self.state.step > self._start:
+                    _processes.on_first(lambda: self._attend(last=True), dist.get_world_size())
+                raise failure or FuncganError(
+                    "Another rank could not read its data. Its output has the cause."
+                )
+        return stop
 
     def _attend(self, *, last: bool) -> None:
         state, moved = self.state, bool(self.window.pending)
@@ -224,6 +272,10 @@ class _Loop:
             self.folder.add(self.state, row, self.log_every)
         losses = (f"{name}={value:.3g}" for name, value in means.items() if name.endswith("loss"))
         self.bar.set_postfix_str(" ".join(losses).replace("/loss", ""), refresh=False)
+
+
+def _rows(batch: Batch) -> int:
+    return next((len(leaf) for leaf in tree.leaves(batch) if leaf.ndim), 0)
 
 
 def _claim(path: Path, stack: contextlib.ExitStack) -> _checkpoint.Checkpoint | None:
@@ -265,24 +317,22 @@ def _sources(data: Data) -> list[Batches]:
     return sources
 
 
-def _describe(data: Data) -> list[JsonObject] | None:
-    return [batches.describe() for batches in _sources(data)] or None
-
-
-def _real_samples(data: Data, batch: Batch) -> Tensor | None:
+def _real_samples(sources: list[Batches], batch: Batch) -> Tensor | None:
     """Real samples to draw beside generated ones."""
     real = next(iter(tree.leaves(batch)), None)
-    if real is not None and real.ndim == 2 and (sources := _sources(data)):
+    if real is not None and real.ndim == 2 and sources:
         with contextlib.closing(Batches(sources[0].source, _REFERENCE_ROWS).iterate()) as stream:
             return tree.leaves(next(stream))[0]
     return real
 
 
-def _stream(data: Data, start: int, device: torch.device, rank: int, ranks: int) -> Stream:
-    streams = [part.iterate(start, device=device, rank=rank, world_size=ranks) for part in _sources(data)]
+def _stream(
+    data: Data, sources: list[Batches], start: int, device: torch.device, rank: int, ranks: int
+) -> Stream:
+    streams = [part.iterate(start, device=device, rank=rank, world_size=ranks) for part in sources]
     if isinstance(data, Batches):
         return streams[0]
-    return _zipped(streams, tree._flatten(data)[1]) if streams else _repeated(data, device)
+    return _zipped(streams, tree._flatten(data)[1]) if streams else _repeated(data, start, device)
 
 
 def _zipped(streams: list[Stream], structure: Any) -> Stream:
@@ -294,9 +344,29 @@ def _zipped(streams: list[Stream], structure: Any) -> Stream:
             part.close()
 
 
-def _repeated(data: Iterable[Batch], device: torch.device) -> Stream:
+def _set_epoch(loader: object, epoch: int) -> None:
+    """Without this a `DistributedSampler` repeats one order."""
+    if callable(tell := getattr(loader, "set_epoch", None)):
+        tell(epoch)
+    if isinstance(loader, DataLoader):
+        _set_epoch(loader.dataset, epoch)
+    for name in ("sampler", "batch_sampler"):
+        if (part := getattr(loader, name, None)) is not None and part is not loader:
+            _set_epoch(part, epoch)
+
+
+def _first_epoch(data: Iterable[Batch], start: int) -> int:
+    """One that a resumed run has not begun, since it starts from the epoch's first batch."""
+    try:
+        return -(-start // max(1, len(data))) if isinstance(data, Sized) else start
+    except TypeError:  # A DataLoader over a data set of unknown length.
+        return start
+
+
+def _repeated(data: Iterable[Batch], start: int, device: torch.device) -> Stream:
     advice = "data has no batches. Give it at least one."
-    while True:
+    for epoch in itertools.count(_first_epoch(data, start)):
+        _set_epoch(data, epoch)
         empty = True
         # Batches that are already in memory gain nothing from a thread.
         batches = (

@@ -18,7 +18,7 @@ from funcgan._engine.state import State
 from funcgan._files import JsonObject, as_json
 from funcgan.errors import FuncganWarning, InputError
 from funcgan.nets import _spec
-from funcgan.training import _checkpoint, _pictures
+from funcgan.training import _checkpoint, _pictures, _resume
 from funcgan.training._checkpoint import Checkpoint
 from funcgan.training._logs import Log, Row
 
@@ -111,10 +111,13 @@ def new_record(
     game: Game,
     state: State,
     data: list[JsonObject] | None,
+    digests: list[str | None],
     steps: int,
     settings: Mapping[str, object] | None,
     notes: Mapping[str, object] | None,
 ) -> JsonObject:
+    """`digests` has the `data_digest` of each rank."""
+    loss = _resume.loss_name(phase.loss for phase in game._phases)
     hyper = {
         f"{player}_{name}": value
         for player, optimizer in state.optimizers.items()
@@ -147,6 +150,8 @@ def new_record(
             },
             "start": {"step": state.step, "values": scalars},
             "horizon": steps,
+            "seen": {"data": sorted(set(filter(None, digests))), "loss": [loss] if loss else []},
+            "processes": len(digests),
             "generator": generator and _spec.describe(generator._template),
         }
     )
@@ -161,6 +166,22 @@ def continued_record(checkpoint: Checkpoint, new: JsonObject) -> JsonObject:
     if old["start"]["step"] == new["start"]["step"]:  # Later on, training has moved these.
         parts["initial"] = old["start"]["values"], new["start"]["values"]
     changes = [line for name, pair in parts.items() for line in _differences(name, *pair)]
+    seen = {kind: old.get("seen", {}).get(kind, []) for kind in new["seen"]}
+    # A loader of the user's own may hold one rank's share, which changes with the number of processes.
+    comparable = {"loss": True, "data": new["data"] is not None or old.get("processes") == new["processes"]}
+    unseen = [
+        f"the loss was {seen[kind][-1]}, and is now {values[0]}"
+        if kind == "loss"
+        else "the data's values differ"
+        for kind, values in new["seen"].items()
+        if comparable[kind] and seen[kind] and not set(values) <= set(seen[kind])
+    ]
+    # A caller who hands the state on from one `fit` to the next may be changing them on purpose.
+    if new["start"]["step"] < checkpoint.step:
+        changes += unseen
+    elif unseen and not changes:
+        message = f"The run in {checkpoint.path.parent} goes on from your state, but {' and '.join(unseen)}."
+        warnings.warn(message, FuncganWarning, stacklevel=3)
     if changes:
         listed = "".join(f"\n  {line}" for line in changes[:8])
         raise InputError(
@@ -168,7 +189,8 @@ def continued_record(checkpoint: Checkpoint, new: JsonObject) -> JsonObject:
             "To resume it, go back to those. For a new run choose another folder (--out), which can start "
             "from these weights with funcgan.init_from (--init-from)."
         )
-    return new | {"start": old["start"], "horizon": old["horizon"]}
+    seen = {kind: list(dict.fromkeys(values + new["seen"][kind])) for kind, values in seen.items()}
+    return new | {"start": old["start"], "horizon": old["horizon"], "seen": seen}
 
 
 def _differences(name: str, old: object, new: object) -> Iterator[str]:

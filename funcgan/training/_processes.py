@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,28 +15,50 @@ from funcgan.errors import FuncganError
 T = TypeVar("T")
 
 _ECHO_SECONDS = 1.0  # Launchers pass on a Ctrl-C that the terminal has already delivered.
+_VOTE_SECONDS = 1.0  # torchrun kills the ranks 30 s after it has signalled them.
+_MAX_GAP = 10
 
 
 def on_first(function: Callable[[], T], ranks: int) -> T:
     """Runs `function` on rank 0 alone. Every rank gets its result, or raises its error."""
     if ranks == 1:
         return function()
-    outcome: list[Any] = [None, None]
+    outcome: list[object] = [None, None]
     if dist.get_rank() == 0:
         try:
             outcome[0] = function()
         except FuncganError as error:
             outcome[1] = error
     dist.broadcast_object_list(outcome, 0)
-    if outcome[1] is not None:
+    if isinstance(outcome[1], FuncganError):
         raise outcome[1]
-    return outcome[0]
+    return cast(T, outcome[0])
 
 
-def highest(value: int, device: torch.device) -> int:
-    shared = torch.tensor(value, device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return int(shared)
+def from_all(value: T, ranks: int) -> list[T]:
+    values = [value] * ranks
+    if ranks > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+class Votes:
+    """The ranks' votes on stopping. Each waits for the device, so quick steps share one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gap = 1  # Steps until the next vote.
+        self._device, self._since = device, time.monotonic()
+
+    def take(self, steps: int, signal: int, failed: bool) -> tuple[int, bool]:
+        """After `steps` steps: the signal that any rank has received, and whether any has failed."""
+        micros = int((time.monotonic() - self._since) / steps * 1e6) + 1
+        shared = torch.tensor([signal, failed, micros], device=self._device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        signal, any_failed, micros = shared.tolist()
+        # It grows by one at most: a few quick steps say little of a phase that has not yet been due.
+        self.gap = max(1, min(self.gap + 1, _MAX_GAP, int(_VOTE_SECONDS * 1e6 / micros)))
+        self._since = time.monotonic()
+        return signal, bool(any_failed)
 
 
 @contextlib.contextmanager
@@ -73,6 +95,9 @@ class Signals:
     def _note(self, number: int, frame: object) -> None:
         if not self.received:
             self.received, self._since = number, time.monotonic()
+            # A DataLoader whose workers die of the same signal raises from this handler, even inside a save.
+            if hasattr(signal, "SIGCHLD"):
+                self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: None)
         elif time.monotonic() - self._since > _ECHO_SECONDS:
             self.leave(number)  # A second signal does not wait for a step or a loader that is stuck.
 

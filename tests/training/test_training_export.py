@@ -91,3 +91,39 @@ def test_own_and_altered_nets_have_no_spec():
     subclass = type("MLPGenerator", (fg.nets.MLPGenerator,), {})
     for net in (altered, hooked, subclass(2), Branching(1, 1), nn.Sequential(Branching(1, 1))):
         assert _spec.describe(net) is None
+
+
+class Unusual(nn.Linear):
+    def __init__(self, extra):
+        super().__init__(3, 2)
+        self.extra = extra
+        self.register_buffer("phase", torch.tensor([1 + 2j, 1e-200j], dtype=torch.complex128).conj())
+        self.register_buffer("turn", torch.tensor(3j))
+
+    def forward(self, latents):
+        return super().forward(latents) * self.phase.abs().float()
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+
+@pytest.mark.parametrize("extra", [{"version": 2}, None, torch.ones(2)], ids=["dict", "none", "tensor"])
+def test_complex_buffers_and_extra_state_are_saved_and_exported(tmp_path, extra):
+    generator = Unusual(extra)
+    game = fg.recipes.gan(generator, fg.nets.mlp((2, 4, 1)), (3,), compile=False)
+    state = train(game, tmp_path, 1)
+    loaded = fg.load_checkpoint(tmp_path, fg.tree.map(torch.zeros_like, state))
+    assert torch.equal(loaded.buffers["generator"]["phase"], generator.phase)
+    assert fg.init_from(game, tmp_path).buffers["generator"]["turn"] == 3j
+    with pytest.warns(fg.errors.FuncganWarning, match=r"lacks .*phase.*generator\.pt,"):
+        fg.export(game, state, tmp_path)
+    fresh, latents = Unusual("other"), torch.randn(5, 3)
+    fresh.load_state_dict(torch.load(tmp_path / "generator.pt"))
+    torch.testing.assert_close(fresh.extra, extra)
+    assert torch.equal(load_file(tmp_path / "generator.safetensors")["weight"], fresh.weight)
+    torch.testing.assert_close(
+        torch.export.load(tmp_path / "generator.pt2").module()(latents), fresh(latents)
+    )

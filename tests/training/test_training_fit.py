@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from training_kit import assert_identical, points, rows, train, wgan
 
 import funcgan as fg
@@ -139,3 +139,28 @@ def test_signal_handlers_are_put_back_and_threads_can_fit():
 def test_bad_arguments(options, message):
     with pytest.raises(InputError, match=message):
         train(wgan(), None, **{"steps": 2} | options)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_last_batch_of_one_row_names_its_cure(compile, accumulate):
+    nets = fg.nets.mlp([4, 8, 2], batch_norm=True), fg.nets.mlp([2, 8, 1])
+    game = fg.recipes.wgan_gp(*nets, (4,), compile=compile, accumulate=accumulate)
+    with pytest.raises(InputError, match=r"1 of the usual 8 rows.*drop_last=True"):
+        train(game, None, 4, DataLoader(points(17), 8))
+    assert train(game, None, 4, DataLoader(points(17), 8, drop_last=True)).step == 4
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_distributed_sampler_reshuffles_in_every_epoch_and_after_a_resume(batched):
+    data, game, seen = points(8), wgan(), []
+    sampler = DistributedSampler(data, num_replicas=1, rank=0)
+    options = (
+        {"batch_sampler": BatchSampler(sampler, 8, False)}
+        if batched
+        else {"sampler": sampler, "batch_size": 8}
+    )
+    step = game.step
+    game.step = lambda state, batch: seen.append(tuple(batch[:, 0].tolist())) or step(state, batch)
+    state = train(game, None, 2, DataLoader(data, **options))
+    train(game, None, 4, DataLoader(data, **options), state)
+    assert len(set(seen)) == 4 and len({tuple(sorted(order)) for order in seen}) == 1

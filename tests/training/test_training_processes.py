@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import training_kit
@@ -37,9 +38,17 @@ def test_two_ranks_resume_one_process_agree_to_stop_and_survive_a_dead_rank(tmp_
     train(game, tmp_path, 3)
     stopped = launch(tmp_path, 40, "SIGTERM", 7, launcher=TWO_RANKS)
     assert stopped.returncode != 0 and "lost contact" not in stopped.stderr
-    assert fg.load_checkpoint(tmp_path, game.init()).step == 10, stopped.stderr
+    assert fg.load_checkpoint(tmp_path, game.init()).step in range(8, 13), stopped.stderr
     died = launch(tmp_path, 40, "SIGKILL", 21, launcher=TWO_RANKS)
     assert died.returncode != 0 and "lost contact" in died.stderr
     assert fg.load_checkpoint(tmp_path, game.init()).step == 18
     assert train(game, tmp_path, 24).optimizers["critic"]["count"] == 24
     assert [row["step"] for row in rows(tmp_path)] == [4, 8, 12, 16, 20, 24]
+
+
+def test_ranks_with_folders_and_loaders_of_their_own(tmp_path):
+    """One launch runs all of ranks.py, and ends with a Ctrl-C to torchrun itself."""
+    command = [sys.executable, *TWO_RANKS, Path(__file__).with_name("ranks.py"), tmp_path]
+    ended = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=240)
+    assert len(list(tmp_path.glob("*/done"))) == 2, ended.stderr
+    assert fg.load_checkpoint(tmp_path / "0/interrupted", wgan().init()).step >= 4

@@ -1,0 +1,128 @@
+"""What each of two ranks does under torchrun, in a working folder of its own."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+from training_kit import assert_identical, points, train, wgan
+
+import funcgan as fg
+from funcgan.cli import main
+from funcgan.errors import FuncganError
+from funcgan.training import _checkpoint, _processes
+
+
+def of_all(value):
+    return _processes.from_all(value, 2)
+
+
+def no_shared_folder():
+    game = wgan()
+    state = train(game, "run", 3, log_every=2 + rank)
+    assert Path("run").exists() == (rank == 0)
+    assert fg.horizon("run", 9) == 3
+    torch.testing.assert_close(fg.init_from(game, "run").params, state.params, rtol=0, atol=0)
+
+    flags = ["--no-compile", "--device", "cpu", "--data", "ring", "--width", 4]
+    main(["train", "gan", *flags, "--steps", 2, "--out", "first"])
+    main(["train", "gan", *flags, "--steps", 2, "--out", "second", "--init-from", "first"])
+    seen = []
+    fg.cli.command()(lambda run: seen.append(run.horizon))(["--out", "first", "--steps", 5])
+    assert seen == [2]
+
+
+def each_epoch_is_shared_out_anew():
+    game, data, seen = wgan(), points(16), []
+    step = game.step
+    game.step = lambda state, batch: seen.append(frozenset(batch[:, 0].tolist())) or step(state, batch)
+    train(game, None, 3, DataLoader(data, 8, sampler=DistributedSampler(data)))
+    assert len(set(seen)) == 3
+    assert all(len(one | other) == 16 for one, other in zip(*of_all(seen), strict=True))
+
+
+def slow_steps_stop_at_once():
+    """Each step seems to take 4 s."""
+    game, now = wgan(), [0.0]
+    step = game.step
+
+    def slow(state, batch):
+        now[0] += 4
+        if state.step == 2 and rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(state, batch)
+
+    game.step = slow
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(_processes, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+        train(game, "slow", 50, log_every=50, save_every=50)
+    assert rank or _checkpoint.read("slow").step == 3
+
+
+def steps_without_a_batch_are_not_kept():
+    def batches():
+        yield from points(40).split(8)
+        if rank == 1:
+            raise OSError("The disk is gone.")
+        yield from points(400).split(8)
+
+    game = wgan()
+    with pytest.raises(OSError if rank else FuncganError, match=r"disk is gone|could not read its data"):
+        train(game, "failed", 50, batches(), save_every=50)
+    like = game.init()
+    saved = _processes.on_first(lambda: fg.load_checkpoint("failed", like), 2)
+    assert 4 <= saved.step <= 5
+    assert_identical(saved, train(game, None, saved.step, points(40).split(8)))
+
+
+def the_group_is_terminated():
+    """As torchrun does it: each rank leads a group of processes, which holds its loader's workers."""
+    assert os.getpgrp() == os.getpid()
+    game, data = wgan(), points(400)
+    step = game.step
+
+    def signalled(state, batch):
+        if state.step == 5:
+            os.killpg(os.getpid(), signal.SIGTERM)
+            time.sleep(0.2)  # For the workers to die in.
+        return step(state, batch)
+
+    game.step = signalled
+    with pytest.raises(SystemExit):
+        train(game, "terminated", 99, DataLoader(data, 4, num_workers=1), log_every=99, save_every=99)
+    assert rank or 1 <= _checkpoint.read("terminated").step <= 15
+
+
+def torchrun_is_interrupted():
+    game = wgan()
+    step = game.step
+
+    def interrupted(state, batch):
+        if state.step == 12 and rank == 0:
+            os.kill(os.getppid(), signal.SIGINT)
+        return step(state, batch)
+
+    game.step = interrupted
+    with contextlib.suppress(KeyboardInterrupt):
+        train(game, "interrupted", 10**6, DataLoader(points(4000), 4, num_workers=1), save_every=10**6)
+    Path("done").touch()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    fg.distributed.init("cpu", timeout=120)
+    rank = fg.distributed.rank()
+    Path(sys.argv[1], str(rank)).mkdir()
+    os.chdir(Path(sys.argv[1], str(rank)))
+    no_shared_folder()
+    each_epoch_is_shared_out_anew()
+    slow_steps_stop_at_once()
+    steps_without_a_batch_are_not_kept()
+    the_group_is_terminated()
+    torchrun_is_interrupted()
