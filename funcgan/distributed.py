@@ -15,9 +15,12 @@ __all__ = ["init", "rank", "world_size"]
 
 
 def init(device: str | torch.device = "auto", *, timeout: float = 1800.0) -> torch.device:
-    """This process's device; "auto" is CUDA when present. Under `torchrun` it also joins the other ranks.
+    """This process's device. Under `torchrun` it also joins the other ranks.
 
-    A rank waits at most `timeout` seconds for the others, which must allow for their compiling.
+    Args:
+        device: "cpu", "cuda", "cuda:1" and so on, or "auto" for CUDA when present. Plain "cuda" is the device
+            of this local rank.
+        timeout: The most seconds that a rank waits for the others, which must allow for their compiling.
     """
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("docs/recipes.md", "info"),
         ("docs/precision.md", "loss"),
         ("docs/distributed.md", "info"),
+        ("docs/nets.md", "augmented"),
         ("docs/modules.md", None),
     ],
 )

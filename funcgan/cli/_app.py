@@ -108,5 +108,9 @@ def export(
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Runs the `funcgan` command on the command line's arguments, or on `args`."""
+    """Runs the `funcgan` command.
+
+    Args:
+        args: Its arguments. By default the command line's.
+    """
     invoke(app, args, "funcgan")

@@ -50,7 +50,12 @@ class Run(Flags):
         return {"precision": self.precision, "compile": self.compile, "accumulate": self.accumulate}
 
     def load(self, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Images | Table:
-        """`funcgan.data.load` of `path` or `--data`, with the data flags and then `overrides`."""
+        """`funcgan.data.load` under the data flags.
+
+        Args:
+            path: What to read. By default `--data`.
+            **overrides: Options of `funcgan.data.load` that replace the flags.
+        """
         path, options = self.data if path is None else path, load_options(self) | overrides
         data = as_begun(load(path, **options), self._recalled.fingerprints if self._recalled else ())
         if isinstance(path, str | os.PathLike):
@@ -67,9 +72,15 @@ class Run(Flags):
         state: State | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> State:
-        """`funcgan.fit` under the flags, in `--out` or its sub-folder `stage`.
+        """`funcgan.fit` under the flags.
 
-        It starts from `state`, or else from `--init-from`, or else from `game.init(seed)`.
+        Args:
+            game: The method to train.
+            data: Batches, as `funcgan.fit` takes them.
+            steps: The step at which to stop. By default `--steps`.
+            stage: A sub-folder of `--out` and of `--init-from`, for a script with several games.
+            state: The state to start from. By default that of `--init-from`, or else `game.init(seed)`.
+            callbacks: Called at each log, as in `funcgan.fit`.
         """
         out = self.out / (stage or "")
         if state is None:
@@ -103,7 +114,11 @@ class Run(Flags):
         return state
 
     def summarize(self, **figures: object) -> None:
-        """Prints `figures`, and merges them into `summary.json`."""
+        """Prints `figures`, and merges them into `summary.json`.
+
+        Args:
+            **figures: JSON-able values, by name.
+        """
         if self.is_first:
             figures = _files.as_json(figures)
             _files.write_json(self.out / SUMMARY, _files.read_json(self.out / SUMMARY) | figures)

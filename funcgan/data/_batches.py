@@ -33,9 +33,10 @@ class Batches:
     """Full shuffled batches without end. The batch of step t depends only on `seed` and t.
 
     Args:
-        source: Images or a Table; a tensor or array, used as it is; a tuple of equally long ones, which
-            gives tuples; or a map-style Dataset.
+        source: Images or a Table; a tensor or array, used as it is; a tuple of equally long ones, which gives
+            tuples; or a map-style Dataset.
         batch_size: Items in a batch, over all processes together.
+        seed: Sets the order of the items.
         labels: Give `(x, labels)`. Otherwise a Dataset of `(x, y)` gives `x` alone.
     """
 
@@ -57,7 +58,14 @@ class Batches:
     def iterate(
         self, start: int = 0, *, device: str | torch.device = "cpu", rank: int = 0, world_size: int = 1
     ) -> Stream:
-        """The batches from step `start` on, on `device`. Process `rank` gets its equal slice of each."""
+        """The endless stream of batches. Closing it stops any thread that reads ahead.
+
+        Args:
+            start: The step whose batch comes first.
+            device: Where the batches are put.
+            rank: Which process this is. It gets that slice of each batch.
+            world_size: The number of processes, which must divide `batch_size`.
+        """
         _check_integer("start=", start, 0)
         _check_integer("world_size=", world_size, 1)
         if not 0 <= rank < world_size:
@@ -232,8 +240,10 @@ def _mix(x: np.ndarray) -> np.ndarray:
 def prefetch(iterable: Iterable[Batch], device: str | torch.device = "cpu") -> Stream:
     """The batches of `iterable` on `device`, read a few ahead in a thread.
 
-    A batch is a tensor or an array, or tuples, lists and dicts of them. Arrays become tensors of the same
-    dtype. The iterable's exceptions are raised here, and closing the generator stops the thread.
+    Args:
+        iterable: Batches: tensors or arrays, or tuples, lists and dicts of them. Arrays become tensors of the
+            same dtype. Its exceptions are raised here, and closing the result stops the thread.
+        device: Where the batches are put.
     """
     target = resolve_device(device)
     try:

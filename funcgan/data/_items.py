@@ -97,7 +97,11 @@ class Items(Dataset[Tensor], ABC):
         return f"{type(self).__name__}(count={len(self)}, shape={self.shape}, classes={len(self.classes)})"
 
     def batch(self, indices: Indices) -> Tensor:
-        """The items at `indices`, as a new float32 tensor of shape (len(indices), *shape)."""
+        """The items at `indices`, as a new float32 tensor of shape (len(indices), *shape).
+
+        Args:
+            indices: Integer positions, as a sequence, an array or a tensor.
+        """
         rows = indices.cpu().numpy() if isinstance(indices, Tensor) else np.asarray(indices)
         if rows.size and rows.dtype.kind not in "iu":
             raise InputError(f"Indices must be integers, not {rows.dtype}. For a mask, pass its nonzero().")

@@ -29,7 +29,9 @@ Column = Collection[object] | np.ndarray | Tensor
 class Scaling:
     """Maps each column's `low`..`high` linearly onto [-1, 1]. A constant column maps to 0 and back.
 
-    `Scaling(**table.describe()["scaling"])` rebuilds a table's scaling.
+    Args:
+        low: For each column, the value that maps to -1.
+        high: For each column, the value that maps to 1.
     """
 
     low: tuple[float, ...]
@@ -42,20 +44,32 @@ class Scaling:
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> "Scaling":
-        """The scaling in a `Table.describe()` record."""
+        """The scaling in a `Table.describe()` record.
+
+        Args:
+            description: What `Table.describe()` returned, or its copy from JSON.
+        """
         if "scaling" not in description:
             raise InputError("This description has no scaling. Pass what Table.describe() returned.")
         return cls(**description["scaling"])
 
     def apply(self, values: np.ndarray | Tensor) -> Tensor:
-        """Rows in the table's units, as float32 items. Values beyond low..high are not clipped."""
+        """Rows in the table's units, as float32 items. Values beyond low..high are not clipped.
+
+        Args:
+            values: Rows (..., columns) in the table's units.
+        """
         centre, radius = self._centre_and_radius()
         scaled = self._rows(values) - centre
         scaled /= np.where(radius > 0, radius, np.inf)
         return torch.from_numpy(scaled.astype(np.float32, order="C"))
 
     def invert(self, items: np.ndarray | Tensor) -> np.ndarray:
-        """Items or generated samples, as float64 rows in the table's units."""
+        """Items or generated samples, as float64 rows in the table's units.
+
+        Args:
+            items: Scaled rows (..., columns).
+        """
         centre, radius = self._centre_and_radius()
         return self._rows(items) * radius + centre
 
@@ -140,6 +154,10 @@ def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> 
 
     Text that a spreadsheet would evaluate or alter (`=A1`, `007`, `1-2`) gets a leading apostrophe,
     which `load` takes off again.
+
+    Args:
+        path: The file to write or replace.
+        columns: The cells of each column, by its name.
     """
     for name, column in columns.items():
         if isinstance(column, str) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) != 1:

@@ -14,6 +14,10 @@ def clustering_scores(labels: Array | Sequence[int], clusters: Array | Sequence[
     """How well `clusters` (N,) recover `labels` (N,), whatever their numbering. 1 is perfect.
 
     "accuracy" matches clusters to labels one to one; "purity" gives each cluster its commonest label.
+
+    Args:
+        labels: The true class of each sample, as integers.
+        clusters: The cluster of each sample, as integers.
     """
     from scipy.optimize import linear_sum_assignment
     from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
@@ -39,9 +43,16 @@ def clustering_scores(labels: Array | Sequence[int], clusters: Array | Sequence[
 def covered_modes(
     samples: Array, centers: Array, sigma: float, *, within: float = 3.0, share: float = 0.2
 ) -> int:
-    """How many `centers` (K, D) have `share` of N / K of the `samples` (N, D) `within` sigmas of them.
+    """How many modes of a known mixture the samples cover.
 
     A sample counts for its nearest centre only, and a non-finite one for none.
+
+    Args:
+        samples: Generated points (N, D).
+        centers: The modes' centres (K, D).
+        sigma: The modes' standard deviation.
+        within: How many sigmas from a centre a sample may lie.
+        share: The part of its fair N / K samples that a mode needs.
     """
     samples, centers = checked_rows(samples, "samples"), checked_rows(centers, "centers").double()
     if samples.shape[1] != centers.shape[1]:

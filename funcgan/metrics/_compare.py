@@ -106,9 +106,16 @@ def compare(
 ) -> dict[str, Any]:
     """Every distance between two sets of samples, with the features' name and the counts, ready for JSON.
 
-    Each set is a tensor, a Dataset, or an iterable of batches or of (batch, labels); images are in [-1, 1].
-    The kernel distance, precision and recall take quadratic time, so they see at most `max_pairwise` samples
-    of each set. A figure that is undefined is None.
+    A figure that is undefined is None. Two sets that are plainly in different ranges draw a warning.
+
+    Args:
+        real: A tensor, an array, a Dataset, or an iterable of batches or of (batch, labels). Images are (N,
+            C, H, W) in [-1, 1].
+        fake: Generated samples, in any of the same forms.
+        features: What to compare in: `Features`, a module or a function. By default `default_features`.
+        batch_size: Samples that go through the features at once.
+        max_pairwise: The most samples of each set for the kernel distance, precision and recall, which take
+            quadratic time.
     """
     for option, value, least in (("batch_size", batch_size, 1), ("max_pairwise", max_pairwise, 2)):
         if not isinstance(value, int) or value < least:

@@ -28,7 +28,12 @@ def _preprocess(images: Tensor) -> Tensor:
 def dinov2_features(
     name: str = "facebook/dinov2-small", *, device: torch.device | str | None = None
 ) -> Features:
-    """The class token of the DINOv2 model `name`, run on `device`: by default CUDA, if there is one."""
+    """The class token of a DINOv2 model. It needs the `dinov2` extra.
+
+    Args:
+        name: A Hugging Face model, or a folder that holds one.
+        device: Where it runs. By default CUDA, if there is one.
+    """
     try:
         from transformers import AutoModel
     except ImportError as error:

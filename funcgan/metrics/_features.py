@@ -21,9 +21,13 @@ _LARGEST_SIDE = 64
 
 @dataclass(frozen=True)
 class Features:
-    """`extract` maps a batch (N, ...) in [-1, 1] to features (N, D). Figures compare only under one `name`.
+    """A feature extractor with a name.
 
-    `redundant` counts the features that are linear in the others by construction, as after a LayerNorm.
+    Args:
+        name: Is reported with the figures, which compare only under one name.
+        extract: Maps a batch (N, ...) in [-1, 1] to features (N, D).
+        redundant: How many features are linear in the others by construction, as after a LayerNorm. They
+            cause no warning of a singular covariance.
     """
 
     name: str
@@ -74,7 +78,11 @@ def _identity(batch: Tensor) -> Tensor:
 
 
 def default_features(shape: Sequence[int]) -> Features:
-    """A fixed random convolutional net for images (C, H, W) with sides of 8 or more; else the values."""
+    """A fixed random convolutional net for images (C, H, W) with sides of 8 or more; else the values.
+
+    Args:
+        shape: The shape of one sample.
+    """
     if len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
         raise InputError(f"Images of shape {tuple(shape)} seem to have channels last. Permute to (C, H, W).")
     if len(shape) != 3 or min(shape[1:]) < 8:

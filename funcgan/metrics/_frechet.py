@@ -41,7 +41,11 @@ def _fit(rows: Tensor, name: str, redundant: int) -> tuple[Tensor, Tensor]:
 def frechet_distance(real: Array, fake: Array, *, redundant: int = 0) -> float:
     """‖μr - μf‖² + tr(Σr + Σf - 2 (Σr Σf)^½) for features (N, D) and (M, D). Lower is closer.
 
-    `redundant` features are known to be linear in the others, and cause no warning of a singular covariance.
+    Args:
+        real: Features (N, D) of real samples.
+        fake: Features (M, D) of generated samples.
+        redundant: How many features are linear in the others by construction, as after a LayerNorm. They
+            cause no warning of a singular covariance.
     """
     real, fake = checked_pair(real, fake)
     if too_few(real, fake, "the Fréchet distance"):

@@ -30,6 +30,10 @@ def kernel_distance(real: Array, fake: Array) -> float:
     """KID's estimator (Bińkowski et al., 2018) for features (N, D) and (M, D). Lower is closer.
 
     The unbiased squared MMD under the kernel (x·y / D + 1)³, over all pairs. It can be slightly negative.
+
+    Args:
+        real: Features (N, D) of real samples.
+        fake: Features (M, D) of generated samples.
     """
     real, fake = checked_pair(real, fake)
     if too_few(real, fake, "the kernel distance"):
@@ -68,6 +72,11 @@ def precision_recall(real: Array, fake: Array, *, neighbours: int = 3) -> tuple[
 
     Precision is the share of fakes on the real samples' manifold, and recall the share of real samples on
     the fakes'. A manifold is the union of balls that reach from each sample to its `neighbours`-th nearest.
+
+    Args:
+        real: Features (N, D) of real samples.
+        fake: Features (M, D) of generated samples.
+        neighbours: Which nearest neighbour sets the radius of a ball.
     """
     if not isinstance(neighbours, int) or neighbours < 1:
         raise InputError(f"`neighbours` must be a positive integer, not {neighbours!r}.")

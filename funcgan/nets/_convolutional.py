@@ -34,7 +34,11 @@ def _pyramid(shape: Sequence[int], width: int) -> list[tuple[int, ...]]:
 class DCGANGenerator(nn.Module):
     """Latents (N, latent_size) and labels (N,) -> images (N, *shape) in [-1, 1].
 
-    `width` is the number of channels in the last hidden layer.
+    Args:
+        shape: (channels, height, width) of one image, with sides of 8 or more.
+        latent_size: The length of a latent vector.
+        width: Channels in the last hidden layer. Earlier layers double it, up to 8 times.
+        classes: The number of classes to condition on, or 0 for none.
     """
 
     @recorded
@@ -58,6 +62,12 @@ class DCGANGenerator(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Tanh())
 
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Samples (N, *shape).
+
+        Args:
+            latents: Noise (N, latent_size).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "latents", latents, (self.latent_size,))
         check_labels(self, labels, self.classes, latents)
         return self.layers(self.inputs(latents, labels))
@@ -66,8 +76,14 @@ class DCGANGenerator(nn.Module):
 class DCGANCritic(nn.Module):
     """Images (N, *shape) and labels (N,) -> scores (N, outputs).
 
-    `width` is the number of channels in the first hidden layer. InstanceNorm stands in for the paper's
-    BatchNorm, so that samples stay independent, as a gradient penalty assumes.
+    InstanceNorm stands in for the paper's BatchNorm, so that samples stay independent, as a gradient
+    penalty assumes.
+
+    Args:
+        shape: (channels, height, width) of one image, with sides of 8 or more.
+        width: Channels in the first hidden layer. Later layers double it, up to 8 times.
+        classes: The number of classes to condition on, or 0 for none.
+        outputs: Scores for each sample.
     """
 
     def __init__(self, shape: Sequence[int], *, width: int = 32, classes: int = 0, outputs: int = 1) -> None:
@@ -87,13 +103,24 @@ class DCGANCritic(nn.Module):
         self.head = ProjectionHead(math.prod(maps[-1]), outputs, classes)
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Scores (N, outputs), where higher means more real.
+
+        Args:
+            images: Samples (N, *shape).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "images", images, self.shape)
         check_labels(self, labels, self.classes, images)
         return self.head(self.layers(images), labels)
 
 
 def lenet(shape: Sequence[int], features: int = 500) -> nn.Sequential:
-    """Images (N, *shape) -> features (N, features), through two 5×5 convolutions with max pooling."""
+    """Images (N, *shape) -> features (N, features), through two 5×5 convolutions with max pooling.
+
+    Args:
+        shape: (channels, height, width) of one image.
+        features: The length of the output.
+    """
     if len(shape) != 3 or min(shape[1:]) < 16:
         raise InputError(f"LeNet takes (C, H, W) images with sides of 16 or more, not {shape}. Resize them.")
     check_counts(1, features=features)
@@ -108,7 +135,14 @@ def lenet(shape: Sequence[int], features: int = 500) -> nn.Sequential:
 def default_pair(
     shape: Sequence[int], latent_size: int = 64, *, width: int | None = None, classes: int = 0
 ) -> tuple[nn.Module, nn.Module]:
-    """A DCGAN, 32 wide by default, for images with sides of 16 or more; otherwise MLPs, 256 wide."""
+    """A generator and a critic: a DCGAN for images with sides of 16 or more, and otherwise MLPs.
+
+    Args:
+        shape: The shape of one sample, such as `data.shape`.
+        latent_size: The length of a latent vector.
+        width: The width of both nets. By default 32 for a DCGAN and 256 for MLPs.
+        classes: The number of classes to condition on, or 0 for none.
+    """
     shape = checked_shape(shape)
     if len(shape) == 3 and min(shape[1:]) >= 16:
         width = 32 if width is None else width

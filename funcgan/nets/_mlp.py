@@ -46,8 +46,12 @@ def mlp(
 ) -> nn.Sequential:
     """Linear layers from (N, sizes[0]) to (N, sizes[-1]).
 
-    Each hidden layer is followed by BatchNorm, if asked, and `activation`; the last by `final` alone.
-    Both take a module, which is copied, or a function that makes one.
+    Args:
+        sizes: The width of the input, of each hidden layer and of the output.
+        activation: Follows each hidden layer: a module, which is copied, or a function that makes one. By
+            default LeakyReLU(0.2).
+        batch_norm: Put BatchNorm before each activation.
+        final: Follows the last layer. It is given as `activation` is.
     """
     sizes = checked_shape(sizes, "sizes")
     if len(sizes) < 2:
@@ -65,7 +69,16 @@ def mlp(
 
 
 class MLPGenerator(nn.Module):
-    """Latents (N, latent_size) and labels (N,) -> samples (N, *shape), through `depth` hidden layers."""
+    """Latents (N, latent_size) and labels (N,) -> samples (N, *shape), through `depth` hidden layers.
+
+    Args:
+        shape: The shape of one sample.
+        latent_size: The length of a latent vector.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        classes: The number of classes to condition on, or 0 for none.
+        tanh: End in tanh, for data in [-1, 1]. Otherwise the output is unbounded.
+    """
 
     @recorded
     def __init__(
@@ -87,13 +100,27 @@ class MLPGenerator(nn.Module):
         self.layers = mlp(sizes, final=nn.Tanh if tanh else None)
 
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Samples (N, *shape).
+
+        Args:
+            latents: Noise (N, latent_size).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "latents", latents, (self.latent_size,))
         check_labels(self, labels, self.classes, latents)
         return self.layers(self.inputs(latents, labels)).unflatten(1, self.shape)
 
 
 class MLPCritic(nn.Module):
-    """Samples (N, *shape) and labels (N,) -> scores (N, outputs), through `depth` hidden layers."""
+    """Samples (N, *shape) and labels (N,) -> scores (N, outputs), through `depth` hidden layers.
+
+    Args:
+        shape: The shape of one sample.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        classes: The number of classes to condition on, or 0 for none.
+        outputs: Scores for each sample.
+    """
 
     def __init__(
         self,
@@ -112,6 +139,12 @@ class MLPCritic(nn.Module):
         self.head = ProjectionHead(width, outputs, classes)
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Scores (N, outputs), where higher means more real.
+
+        Args:
+            images: Samples (N, *shape).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "samples", images, self.shape)
         check_labels(self, labels, self.classes, images)
         return self.head(self.layers(images.flatten(1)), labels)

@@ -27,7 +27,14 @@ def _normalised(vectors: Tensor) -> Tensor:
 
 
 class StyleMapping(nn.Module):
-    """Latents (N, latent_size) and labels (N,) -> styles (N, style_size). It learns at 0.01 of the rate."""
+    """Latents (N, latent_size) and labels (N,) -> styles (N, style_size). It learns at 0.01 of the rate.
+
+    Args:
+        latent_size: The length of a latent vector.
+        style_size: The length of a style vector.
+        depth: The number of linear layers.
+        classes: The number of classes to condition on, or 0 for none.
+    """
 
     @recorded
     def __init__(
@@ -42,6 +49,12 @@ class StyleMapping(nn.Module):
         self.layers = nn.ModuleList(EqualisedLinear(*pair, rate=0.01) for pair in pairwise(sizes))
 
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Styles (N, style_size).
+
+        Args:
+            latents: Noise (N, latent_size).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "latents", latents, (self.latent_size,))
         check_labels(self, labels, self.classes, latents)
         features = _normalised(latents)
@@ -94,8 +107,13 @@ class _ToImage(_Modulated):
 class StyleSynthesis(nn.Module):
     """Styles (N, num_layers, style_size) -> images (N, channels, resolution, resolution), not bounded.
 
-    `width` is the number of channels at the full resolution; it doubles at each lower one, up to `max_width`.
-    The default is the paper's configuration F. `noise=False` leaves out the per-pixel noise.
+    Args:
+        resolution: The side of the square images: a power of two from 16 to 1024.
+        channels: Channels in an image.
+        style_size: The length of a style vector.
+        width: Channels at the full resolution, which double at each lower one. The default, 32768 /
+            resolution, is the paper's configuration F.
+        max_width: The most channels at any resolution.
     """
 
     @recorded
@@ -122,6 +140,12 @@ class StyleSynthesis(nn.Module):
         self._pixels = [(4 << ((layer + 1) // 2)) ** 2 for layer in range(len(self.convs))]
 
     def forward(self, styles: Tensor, noise: bool = True) -> Tensor:
+        """Images (N, channels, resolution, resolution).
+
+        Args:
+            styles: One style for each layer, (N, num_layers, style_size).
+            noise: Add the per-pixel noise, in eval mode too.
+        """
         check_batch(self, "styles", styles, (self.num_layers, self.style_size))
         style = styles.to(self.constant.dtype).unbind(1)
         noises: tuple[Tensor | None, ...] = (None,) * len(self.convs)
@@ -156,8 +180,14 @@ def _size(name: str, given: int | None, owner: str, net: nn.Module) -> int:
 class StyleGenerator(nn.Module):
     """Latents (N, ...) and labels (N,) -> images, through any `mapping` and `synthesis`.
 
-    The mapping returns (N, style_size) or (N, num_layers, style_size), and the synthesis takes the latter.
     The buffer `style_mean`, (num_layers, style_size), is the running mean that truncation pulls towards.
+
+    Args:
+        mapping: Takes latents, and labels if there are any, to (N, style_size) or (N, num_layers,
+            style_size).
+        synthesis: Takes styles (N, num_layers, style_size) to images.
+        num_layers: The styles that `synthesis` takes for each image. By default `synthesis.num_layers`.
+        style_size: The length of a style vector. By default `mapping.style_size`.
     """
 
     style_mean: Tensor
@@ -192,9 +222,14 @@ class StyleGenerator(nn.Module):
         truncation: float | Tensor = 1.0,
         track: bool = False,
     ) -> Tensor:
-        """(N, num_layers, style_size). In training mode, `track` advances `style_mean`.
+        """Styles (N, num_layers, style_size).
 
-        A `truncation` of 1 leaves the styles alone, and 0 gives their mean.
+        Args:
+            latents: Noise (N, ...).
+            labels: int64 classes (N,), if and only if the net has classes.
+            truncation: Pulls the styles towards their running mean: 1 leaves them alone, and 0 gives the
+                mean.
+            track: In training mode, advance `style_mean` with these styles.
         """
         styles = self.mapping(latents) if labels is None else self.mapping(latents, labels)
         if tuple(styles.shape[1:]) == (self.style_size,):
@@ -213,12 +248,24 @@ class StyleGenerator(nn.Module):
         return styles
 
     def synthesize(self, styles: Tensor) -> Tensor:
-        """Styles (N, num_layers, style_size) -> images."""
+        """The images of the styles.
+
+        Args:
+            styles: One style for each layer, (N, num_layers, style_size).
+        """
         return self.synthesis(styles)
 
     def forward(
         self, latents: Tensor, labels: Tensor | None = None, *, truncation: float | Tensor = 1.0
     ) -> Tensor:
+        """Images, as `synthesize(styles(...))`.
+
+        Args:
+            latents: Noise (N, ...).
+            labels: int64 classes (N,), if and only if the net has classes.
+            truncation: Pulls the styles towards their running mean: 1 leaves them alone, and 0 gives the
+                mean.
+        """
         return self.synthesize(self.styles(latents, labels, truncation=truncation))
 
 
@@ -255,8 +302,15 @@ class _ResidualBlock(nn.Module):
 class StyleCritic(nn.Module):
     """Images (N, channels, resolution, resolution) and labels (N,) -> scores (N, 1).
 
-    `width` and `max_width` are as in `StyleSynthesis`. Minibatch-stddev makes a score depend on the other
-    samples of its group; `group_size=1` keeps samples independent.
+    Args:
+        resolution: The side of the square images: a power of two from 16 to 1024.
+        channels: Channels in an image.
+        width: Channels at the full resolution, which double at each lower one. The default, 32768 /
+            resolution, is the paper's configuration F.
+        max_width: The most channels at any resolution.
+        classes: The number of classes to condition on, or 0 for none.
+        group_size: The most samples in a group of minibatch-stddev, which makes a score depend on the group's
+            other samples. 1 keeps samples independent.
     """
 
     def __init__(
@@ -282,6 +336,12 @@ class StyleCritic(nn.Module):
         self.embedding = nn.Embedding(classes, widths[-1]) if classes else None
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Scores (N, 1), where higher means more real.
+
+        Args:
+            images: A batch (N, channels, resolution, resolution).
+            labels: int64 classes (N,), if and only if the net has classes.
+        """
         check_batch(self, "images", images, self.shape)
         check_labels(self, labels, self.classes, images)
         features = self.blocks(activate(self.from_image(images)))

@@ -49,18 +49,37 @@ class Checkpoint(NamedTuple):
 
 
 def save_checkpoint(state: State, path: PathLike) -> None:
-    """Writes `state` atomically to the file `path`, or into the folder `path` if there is one."""
+    """Writes a state to a file, whole or not at all.
+
+    Args:
+        state: The state to save.
+        path: The file, or an existing folder to put `checkpoint.safetensors` in.
+    """
     write(locate(path), checked(state), None)
 
 
 def load_checkpoint(path: PathLike, like: State) -> State:
-    """The state in a checkpoint file or run folder. `like`, a `game.init()`, gives structure and device."""
+    """The whole state that a checkpoint holds.
+
+    Args:
+        path: A checkpoint file, or a run folder.
+        like: A state of the same game, such as `game.init()`. It gives the structure and the device.
+    """
     checkpoint = read(path)
     return checkpoint.restore(checked(like)).replace(step=checkpoint.step)
 
 
 def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str] | None = None) -> State:
-    """A state at step 0 that takes only the weights, of all nets or of `nets`, from a checkpoint."""
+    """A state at step 0 that takes only the weights from a checkpoint.
+
+    With several processes all must call it, and rank 0 alone reads the file.
+
+    Args:
+        game: The game to make a state for.
+        path: A checkpoint file, or a run folder.
+        seed: Sets the noise, as in `game.init`.
+        nets: The names of the nets to take. By default all.
+    """
     checkpoint, fresh = _processes.on_first(lambda: read(path), game._rules.world_size), game.init(seed)
     weights = {}
     for net in [nets] if isinstance(nets, str) else fresh.params if nets is None else nets:
@@ -74,7 +93,14 @@ def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str
 
 
 def horizon(out: PathLike, steps: int) -> int:
-    """The `steps` with which the run in `out` began, or `steps` if there is none yet. For schedules."""
+    """The `steps` with which a run began. Schedules that are built on it stay put when the run is extended.
+
+    With several processes all must call it, and rank 0 alone reads the folder.
+
+    Args:
+        out: The run folder.
+        steps: The result if there is no run yet.
+    """
     path = Path(out).expanduser() / NAME
     run = _processes.on_first(lambda: read(path).run if path.is_file() else None, _collectives.world_size())
     return steps if run is None else run["horizon"]

@@ -25,6 +25,11 @@ def export(game: Game, state: State, folder: PathLike) -> None:
 
     `generator.safetensors` is its state dict, `generator.pt2` a `torch.export` program for any batch size,
     and `generator.json` says what it takes.
+
+    Args:
+        game: A game with `latents` and a net named "generator".
+        state: The state whose weights are written.
+        folder: Where the files go. It is made if it is missing.
     """
     if game.latents is None or "generator" not in _checkpoint.checked(state).params:
         raise InputError(

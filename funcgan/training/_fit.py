@@ -56,10 +56,17 @@ def fit(
     """Trains until `state.step` is `steps`. If the folder `out` has a later checkpoint, resumes from that.
 
     Args:
+        game: The method to train.
+        state: The state to start from, such as `game.init()`.
         data: A `Batches`, tuples and dicts of them, or any iterable of batches, which is repeated.
+        steps: The step at which to stop. It is a total, not a number to add.
+        out: The run folder. Without one nothing is written.
+        log_every: Steps between log rows.
+        save_every: Steps between checkpoints. The last step is always saved.
         settings: JSON-able values that must be the same for the run to resume.
         notes: JSON-able values that are recorded with the run, and may change.
         callbacks: Called as `callback(state, row)` at each log, on rank 0. A dict returned joins the row.
+        tensorboard: Also write the rows for TensorBoard. It needs the `tensorboard` extra.
         progress: Show a bar and notices on stderr.
     """
     _check_arguments(game, state, steps, log_every, save_every, callbacks)
