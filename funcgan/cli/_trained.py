@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from funcgan import Latents, Model, data, distributed, random
 from funcgan._files import JsonObject
-from funcgan.data._load import BUILT_IN, as_begun
+from funcgan.data._load import BUILT_IN, as_begun, earlier_reading
 from funcgan.errors import InputError
 from funcgan.nets import _spec
 from funcgan.training import _checkpoint, _folder
@@ -72,7 +72,12 @@ class Trained:
             raise InputError(f"The run's data is no longer at {self._origin['path']}. Give --data.")
         source = self._origin["path"] if path is None else path
         options["split"] = split = "test" if "test" in data.splits(source) else None
-        real = as_begun(data.load(source, **options), [self.data.get("fingerprint", "")])
+        real = data.load(source, **options)
+        # A run that keeps an earlier reading of its training split is compared with a test split read alike.
+        options["split"] = None
+        train = data.load(source, **options) if split and isinstance(real, data.Images) else real
+        if as_begun(train, [self.data.get("fingerprint", "")]) is not train:
+            real = earlier_reading(real) or real
         seen = real.describe()["fingerprint"] == self.data.get("fingerprint")
         kind = "training data" if seen else "test split" if split else "other data"
         if isinstance(real, data.Table) and "scaling" in self.data:

@@ -11,6 +11,7 @@ from training_kit import assert_identical, contents, points, rows, train, wgan
 
 import funcgan as fg
 from funcgan.cli import main
+from funcgan.cli._trained import Trained
 from funcgan.errors import FuncganWarning, InputError
 from funcgan.training import _checkpoint
 
@@ -133,3 +134,10 @@ def test_a_released_run_on_a_tuple_keeps_its_reading_and_one_on_a_loader_is_told
     begin(tmp_path / "loader", DataLoader(dark, 4))
     with pytest.warns(FuncganWarning, match="Your own loader now gives"):
         train(game, tmp_path / "loader", 1, DataLoader(bright, 4))
+
+
+def test_a_released_run_is_evaluated_on_a_test_split_in_its_own_range(released):
+    shutil.copytree("scans", "split/train")
+    shutil.copytree("scans/a", "split/test/a")
+    real, kind = Trained(Path("command")).real("split")
+    assert kind == "test split" and real.batch([0, 1]).max() < -0.8
