@@ -51,7 +51,7 @@ def _entries(name, item):
     if isinstance(item, type) and issubclass(item, Exception):
         yield name, _summary(item)
     elif isinstance(item, type):
-        made_by_the_library = item in (fg.Context, fg.cli.Run, fg.data.Images, fg.data.Table)
+        made_by_the_library = item in (fg.Context, fg.cli.Run, fg.data.Columns, fg.data.Images, fg.data.Table)
         yield name + ("" if made_by_the_library else _signature(item)), _summary(item)
         own = [base for base in item.__mro__ if base.__module__.startswith("funcgan")]
         fields = (

@@ -83,6 +83,6 @@ def test_a_private_torch_api_has_one_home(api, home):
 
 
 def test_importing_funcgan_loads_nothing_heavy():
-    heavy = "{'sklearn', 'scipy', 'matplotlib', 'typer', 'transformers', 'torch._inductor'}"
+    heavy = "{'pandas', 'sklearn', 'scipy', 'matplotlib', 'typer', 'transformers', 'torch._inductor'}"
     script = f"import sys, funcgan; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "[]"

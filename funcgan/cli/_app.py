@@ -11,7 +11,7 @@ import torch
 import typer
 
 from funcgan import _files, metrics
-from funcgan.cli import _recipes
+from funcgan.cli import _recipes, _tables
 from funcgan.cli._command import invoke, new_app
 from funcgan.cli._trained import Trained
 from funcgan.errors import InputError
@@ -46,11 +46,16 @@ def sample(
         Path | None,
         typer.Option(help="A .png, .csv or .npy file, or a folder for single images. By default in RUN."),
     ] = None,
+    fix: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Give every new row this category.")
+    ] = None,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> None:
     """Write new samples. A table's come in its own units."""
     trained = Trained(run, device)
+    if _tables.is_table(trained, fix=fix):
+        return _tables.sample(trained, count or 1000, out, seed, fix or ())
     images, classes = _pictures.is_images(next(trained.samples(1, seed))), trained.latents.classes
     count = count or (64 if images else 1000)
     out = out or trained.folder / ("generated.png" if images else "generated.csv")
@@ -77,14 +82,26 @@ def sample(
 def evaluate(
     run: RunFolder,
     data: Annotated[str | None, typer.Option(help="Real data. By default the run's own.")] = None,
-    count: Annotated[int, typer.Option(min=2, help="At most this many samples on each side.")] = 10_000,
+    count: Annotated[
+        int | None,
+        typer.Option(
+            min=2,
+            help="At most this many samples on each side, by default 10,000. For tabular, the new rows.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="For tabular, a column to predict from the others.")
+    ] = None,
     features: Annotated[Literal["default", "dinov2"], typer.Option(help="What to compare in.")] = "default",
     seed: Seed = 0,
     device: Device = "auto",
 ) -> None:
     """Compare samples with real data: its test split, if it has one. Prints and writes evaluation.json."""
     trained = Trained(run, device)
+    if _tables.is_table(trained, target=target):
+        return _tables.evaluate(trained, data, count, target, seed)
     real, kind = trained.real(data)
+    count = count or 10_000
     rows = torch.randperm(len(real), generator=torch.Generator().manual_seed(0))[:count].sort().values
     batches = (real[part] if isinstance(real, torch.Tensor) else real.batch(part) for part in rows.split(256))
     extractor = metrics.dinov2_features(device=trained.device) if features == "dinov2" else None

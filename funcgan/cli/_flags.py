@@ -50,11 +50,14 @@ class Flags:
     decimal: Annotated[str | None, _data_flag("A table's decimal mark.")] = None
     header: Annotated[bool | None, _data_flag("Whether a table's first row names its columns.")] = None
     encoding: Annotated[str | None, _data_flag("A table's encoding, such as cp1251.")] = None
+    skip_notes: Annotated[
+        bool | None, _data_flag("Skip a table's rows that may be data or a comment, a rule or a summary.")
+    ] = None
 
 
 LOAD_FLAGS = (
     *("size", "channels", "label", "split", "skip_unreadable", "layout", "value_range"),
-    *("decimal", "header", "encoding"),
+    *("decimal", "header", "encoding", "skip_notes"),
 )
 
 

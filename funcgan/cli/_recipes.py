@@ -8,7 +8,7 @@ from pathlib import Path
 
 from funcgan import _checks
 
-RECIPES = ("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann")
+RECIPES = ("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann", "tabular")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

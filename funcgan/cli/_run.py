@@ -1,7 +1,7 @@
 """What a training script is handed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,8 +11,10 @@ from funcgan import Game, State, _files, distributed, training
 from funcgan._files import JsonObject
 from funcgan.cli._flags import Flags, load_options
 from funcgan.cli._recall import Recalled, location, remembered
-from funcgan.data import Images, Table, load
+from funcgan.data import Images, Records, Table, load
 from funcgan.data._load import as_begun
+from funcgan.data._options import Options
+from funcgan.errors import InputError
 from funcgan.recipes._options import GameOptions
 from funcgan.training import _checkpoint, _processes
 from funcgan.training._fit import Callback, Data
@@ -61,6 +63,23 @@ class Run(Flags):
         if isinstance(path, str | os.PathLike):
             self._loaded[data.describe()["fingerprint"]] = {"path": location(path), "options": options}
         return data
+
+    def records(self, kinds: Mapping[str, str] | None = None, *, holdout: float = 0.0) -> Records:
+        """`funcgan.data.Records` of `--data`, under the data flags.
+
+        Args:
+            kinds: By column, a kind in place of the inferred one.
+            holdout: The share of the rows that is kept for `funcgan evaluate`.
+        """
+        given = {name: value for name, value in load_options(self).items() if value is not None}
+        if given.pop("split", None):
+            raise InputError("A table of records has no splits. Leave out --split, and see --holdout.")
+        Options(**given).check_for("tables of records")
+        del given["skip_unreadable"]
+        options: JsonObject = given | {"kinds": kinds, "holdout": holdout}
+        records = Records(self.data, **options)
+        self._loaded[records.describe()["fingerprint"]] = {"path": location(self.data), "options": options}
+        return records
 
     def fit(
         self,

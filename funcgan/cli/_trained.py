@@ -39,7 +39,7 @@ class Trained:
         )
         self.latents, self.data = Latents(**run["game"]["latents"]), _folder.imitated_data(run)
         self.spec, self.ema = run["generator"], "generator" in run["game"]["ema"]
-        self._origin = run["notes"].get("loaded", {}).get(self.data.get("fingerprint"))
+        self.origin = run["notes"].get("loaded", {}).get(self.data.get("fingerprint"))
         where = "ema/generator/{}/" if self.ema else "{}/generator/"
         self._dtype = next(iter(checkpoint.under(where.format("params")).values())).dtype
         self._model = Model(_spec.build(self.spec).to(self.device, self._dtype))
@@ -63,14 +63,14 @@ class Trained:
 
     def real(self, path: str | None) -> tuple[Tensor | data.Images | data.Table, str]:
         """Real samples, read and scaled as the training data was, and which split they are."""
-        if path is None and self._origin is None:
+        if path is None and self.origin is None:
             raise InputError(f"The run in {self.folder} does not say where its data is. Give --data.")
-        options: JsonObject = dict(self._origin["options"]) if self._origin else {}
+        options: JsonObject = dict(self.origin["options"]) if self.origin else {}
         if self.data.get("kind") == "images":
             options |= {"channels": self.data["shape"][0], "size": tuple(self.data["shape"][1:])}
-        if path is None and self._origin["path"] not in BUILT_IN and not Path(self._origin["path"]).exists():
-            raise InputError(f"The run's data is no longer at {self._origin['path']}. Give --data.")
-        source = self._origin["path"] if path is None else path
+        if path is None and self.origin["path"] not in BUILT_IN and not Path(self.origin["path"]).exists():
+            raise InputError(f"The run's data is no longer at {self.origin['path']}. Give --data.")
+        source = self.origin["path"] if path is None else path
         options["split"] = split = "test" if "test" in data.splits(source) else None
         real = data.load(source, **options)
         # A run that keeps an earlier reading of its training split is compared with a test split read alike.

@@ -19,7 +19,6 @@ from funcgan.data._image_files import SUFFIXES, find_images, read_images
 from funcgan.data._items import Images, Items, Labels, as_numpy, encode_labels
 from funcgan.data._options import Options, checked_range, option
 from funcgan.data._table import Scaling, Table, fit_scaling, rescaled
-from funcgan.data._text.table import read_table
 from funcgan.errors import FuncganWarning, InputError
 
 Source = str | os.PathLike[str] | np.ndarray | torch.Tensor
@@ -44,6 +43,7 @@ def load(
     decimal: str | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    skip_notes: bool | None = None,
 ) -> Images | Table:
     """Read images or a table as a Dataset of float32 tensors in [-1, 1].
 
@@ -61,9 +61,12 @@ def load(
         decimal: A table's decimal mark, "." or ",", where its numbers do not tell.
         header: Whether a table's first row names the columns, where its cells do not tell.
         encoding: A table's encoding, if it is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
+        skip_notes: Whether to skip a table's rows that may be data or a comment, a rule or a summary.
     """
     value_range = checked_range(value_range)
-    options = Options(size, channels, label, skip_unreadable, layout, value_range, decimal, header, encoding)
+    options = Options(
+        size, channels, label, skip_unreadable, layout, value_range, decimal, header, encoding, skip_notes
+    )
     source = _as_array(path)
     data = _read(source, split, options)
     if not isinstance(source, np.ndarray) or (isinstance(data, Images) and has_unknown_depth(source)):
@@ -77,7 +80,7 @@ def splits(path: Source) -> tuple[str, ...]:
     Args:
         path: Anything that `load` reads.
     """
-    with _reading(path):
+    with reading(path):
         return tuple(split for split in _readers(path, earlier=False) if split)
 
 
@@ -109,7 +112,7 @@ def warn_of_earlier_reading(data: Items, earlier: Items) -> None:
 
 
 def _read(path: Source, split: str | None, options: Options) -> Images | Table:
-    with _reading(path):
+    with reading(path):
         readers = _readers(path, options.earlier)
         if split is None or (split == "train" and None in readers):
             return next(iter(readers.values()))(options)
@@ -121,7 +124,7 @@ def _read(path: Source, split: str | None, options: Options) -> Images | Table:
 
 
 @contextlib.contextmanager
-def _reading(path: Source) -> Iterator[None]:
+def reading(path: Source) -> Iterator[None]:
     try:
         yield
     except (*_array_files.DAMAGED, zipfile.BadZipFile) as error:
@@ -159,8 +162,10 @@ def _folder_readers(folder: Path, earlier: bool) -> Readers:
     return _file_readers(tables[0], earlier) if len(tables) == 1 else _image_readers(folder, earlier)
 
 
-def _file_readers(path: Path, earlier: bool) -> Readers:
+def check_file(path: Path) -> None:
     suffix = path.suffix.lower()
+    if not path.exists() or path.is_dir():
+        raise InputError(f"There is no file {path}. Give a table's path (--data on the command line).")
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
     if suffix in _WORKBOOKS:
@@ -169,6 +174,11 @@ def _file_readers(path: Path, earlier: bool) -> Readers:
         raise InputError(
             f"{path} is a pickle, which can run code and is never loaded. Save it as .npz or .npy."
         )
+
+
+def _file_readers(path: Path, earlier: bool) -> Readers:
+    check_file(path)
+    suffix = path.suffix.lower()
     if suffix == ".zip" or suffix in SUFFIXES:
         return _image_readers(path, earlier)
     if suffix == ".npy":
@@ -218,6 +228,8 @@ def _npz(path: Path, split: str | None, options: Options) -> Images | Table:
 
 def _text(path: Path, other: Path | None, options: Options, scale_as_other: bool = False) -> Table:
     """One table. `other` is the other split: both number their classes alike and share one scaling."""
+    from funcgan.data._numbers import read_table  # It imports pandas.
+
     options.check_for("text tables")
     own = read_table(path, options)
     needed = other is not None and (scale_as_other or own.labels is not None)

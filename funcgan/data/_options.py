@@ -13,7 +13,9 @@ MAX_SIDE = 8192
 _APPLY_TO = {
     "image files": {"size", "channels", "skip_unreadable", "value_range"},
     "image arrays": {"size", "channels", "layout", "value_range"},
-    "text tables": {"label", "decimal", "header", "encoding"},
+    "text tables": {"label", "decimal", "header", "encoding", "skip_notes"},
+    "tables of records": {"decimal", "header", "encoding", "skip_notes"},
+    "DataFrames": set(),
     "2-D arrays": {"label"},
     "the 2-D toys": set(),
 }
@@ -22,6 +24,10 @@ _APPLY_TO = {
 def option(name: str) -> str:
     """How messages spell an option."""
     return f"{name}= (--{name.replace('_', '-')} on the command line)"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FuncganWarning, stacklevel=3)
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Options:
     decimal: str | None = None
     header: bool | None = None
     encoding: str | None = None
+    skip_notes: bool | None = None
     # Read as version 0.1.0 did, faults included, for a run that began on that reading.
     earlier: bool = False
 
@@ -44,6 +51,7 @@ class Options:
             "layout": ("NCHW", "NHWC", "NHW"),
             "decimal": (".", ","),
             "header": (True, False),
+            "skip_notes": (True, False),
         }
         for name, allowed in choices.items():
             value = getattr(self, name)

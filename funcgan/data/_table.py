@@ -17,9 +17,9 @@ from torch import Tensor
 
 from funcgan import _files
 from funcgan._files import JsonObject
+from funcgan.data._cells import guard
 from funcgan.data._items import Items, Labels, digest
 from funcgan.data._options import option
-from funcgan.data._text.cells import guard
 from funcgan.errors import InputError
 
 Column = Collection[object] | np.ndarray | Tensor
@@ -165,14 +165,18 @@ def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> 
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise InputError(f"A table needs one or more columns of equal length, not {lengths}.")
+    write_rows(path, [guard(str(name)) for name in columns], map(_cells, columns.values()))
+
+
+def write_rows(path: str | os.PathLike[str], names: list[str], columns: Iterable[Iterable[object]]) -> None:
     try:
         with _files.replacing(Path(path)) as file:
             # Without the byte-order mark Excel reads the file in the local code page.
             text = codecs.getwriter("utf-8-sig")(file)
             # Text is always quoted: a spreadsheet set to split at semicolons must not split inside it.
             writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(guard(str(name)) for name in columns)
-            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+            writer.writerow(names)
+            writer.writerows(zip(*columns, strict=True))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
 

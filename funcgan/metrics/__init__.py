@@ -6,11 +6,13 @@ from funcgan.metrics._dinov2 import dinov2_features
 from funcgan.metrics._features import Features, default_features
 from funcgan.metrics._frechet import frechet_distance
 from funcgan.metrics._pairwise import kernel_distance, precision_recall
+from funcgan.metrics._tables import compare_tables
 
 __all__ = [
     "Features",
     "clustering_scores",
     "compare",
+    "compare_tables",
     "covered_modes",
     "default_features",
     "dinov2_features",

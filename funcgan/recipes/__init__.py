@@ -13,6 +13,7 @@ from funcgan.recipes._gan import gan
 from funcgan.recipes._options import Augment, Penalty
 from funcgan.recipes._r3gan import r3gan
 from funcgan.recipes._stylegan2 import stylegan2
+from funcgan.recipes._tabular import tabular
 from funcgan.recipes._unrolled_gan import unrolled_gan
 from funcgan.recipes._wgan_gp import wgan_gp
 
@@ -27,6 +28,7 @@ __all__ = [
     "r3gan",
     "split_domains",
     "stylegan2",
+    "tabular",
     "unrolled_gan",
     "wgan_gp",
 ]

@@ -18,7 +18,7 @@ from funcgan._engine.state import State
 from funcgan._files import JsonObject, as_json
 from funcgan.errors import FuncganWarning, InputError
 from funcgan.nets import _spec
-from funcgan.training import _checkpoint, _pictures, _resume
+from funcgan.training import _checkpoint, _pictures, _resume, _tables
 from funcgan.training._checkpoint import Checkpoint
 from funcgan.training._logs import Log, Row
 
@@ -94,12 +94,17 @@ class Folder:
         if not isinstance(samples, Tensor):
             return
         data = imitated_data(self._record)
-        content = _pictures.samples_picture(samples, self._real, data, latents.classes)
+        if data.get("kind") == "records":
+            content = _tables.samples_picture(
+                samples, self._real, data, self.path / "samples.csv" if table else None
+            )
+        else:
+            content = _pictures.samples_picture(samples, self._real, data, latents.classes)
+            if table and samples.ndim == 2:
+                _pictures.write_samples(self.path / "samples.csv", samples, data, latents.classes)
         _files.write(self.path / "samples.png", content)
         if snapshot:
             _files.write(self.path / "samples" / f"step_{state.step:09}.png", content)
-        if table and samples.ndim == 2:
-            _pictures.write_samples(self.path / "samples.csv", samples, data, latents.classes)
 
 
 def imitated_data(record: JsonObject) -> JsonObject:

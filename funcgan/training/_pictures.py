@@ -54,9 +54,9 @@ def samples_picture(samples: Tensor, real: Tensor | None, data: Description, cla
         sets.insert(0, (table(real, data)[1], _GREY))
     legend = " (real in grey)" if len(sets) == 2 else ""
     if len(names) == 2:
-        return _sheet({f"{names[1]} against {names[0]}{legend}": partial(_scatter, sets)}, (560, 526))
+        return sheet({f"{names[1]} against {names[0]}{legend}": partial(_scatter, sets)}, (560, 526))
     shown = enumerate(names[:_MAX_HISTOGRAMS])
-    return _sheet({name + legend: partial(_histogram, sets, index) for index, name in shown}, (300, 180))
+    return sheet({name + legend: partial(_histogram, sets, index) for index, name in shown}, (300, 180))
 
 
 def write_samples(path: Path, samples: Tensor, data: Description, classes: int) -> None:
@@ -78,7 +78,7 @@ def curves(rows: Sequence[JsonObject]) -> bytes:
         for name, value in row.items():
             if name not in ("step", "seconds") and isinstance(value, int | float):
                 points.setdefault(name, []).append((row["step"], value))
-    return _sheet({name: partial(_curve, pairs) for name, pairs in points.items()}, (360, 220))
+    return sheet({name: partial(_curve, pairs) for name, pairs in points.items()}, (360, 220))
 
 
 def picture(image: Tensor) -> Image.Image:
@@ -103,7 +103,7 @@ def table(samples: Tensor, data: Description) -> tuple[list[str], np.ndarray]:
     return [f"column_{i}" for i in range(rows.shape[1])], rows
 
 
-def _sheet(charts: Mapping[str, Callable[["Axes"], None]], size: tuple[int, int]) -> bytes:
+def sheet(charts: Mapping[str, Callable[["Axes"], None]], size: tuple[int, int]) -> bytes:
     """A PNG with a panel of `size` pixels for each title, and the function that draws it."""
     from matplotlib import style
     from matplotlib.figure import Figure

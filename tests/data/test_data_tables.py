@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from funcgan.data import Scaling, load, splits, write_table
-from funcgan.data._text import rows as text_rows
+from funcgan.data import Scaling, _sheet, load, splits, write_table
 from funcgan.errors import FuncganWarning, InputError
 
 CLEAN = "größe,mass,kind\n1.5,1200,fox\n-2.25,35,red wolf\n4,12345.5,fox\n"
@@ -178,7 +177,7 @@ def test_refusals(read, content, options, message):
 
 
 def test_size_limit_holds_after_unzipping(read, monkeypatch):
-    monkeypatch.setattr(text_rows, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_sheet, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="past the limit"):
         read(gzip.compress(b"1,2\n" * 1000))
 

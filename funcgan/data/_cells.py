@@ -12,6 +12,7 @@ _FRAGILE = re.compile(
     r"'*(?!-\d+(\.\d+)?$)(\s*[-=+@＝＋－＠].*|[\t\r].*|0\d+|\d{16,}|[\d.]+[eE][+-]?\d+|\d+([-/:]\d+){1,2})",
     re.DOTALL,
 )
+_FORMULA = re.compile(r"'*(\s*[-=+@＝＋－＠]|[\t\r])")
 _QUANTITY = re.compile(r"[$€£¥<>~]?\s*[-+(]?[$€£¥]?\d[\d.,\s]*(\s*[^\d\s]{1,8})?")
 
 
@@ -56,6 +57,11 @@ def is_quantity(cell: str) -> bool:
 
 def guard(text: str) -> str:
     return f"'{text}" if _FRAGILE.fullmatch(text) else text
+
+
+def guard_formula(text: str) -> str:
+    """For cells that must otherwise stay as the user's own table has them."""
+    return guard(text) if _FORMULA.match(text) else text
 
 
 def text_of(cell: str) -> str:

@@ -1,0 +1,131 @@
+"""How close new rows of a table are to real ones."""
+
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from funcgan.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BOOSTED_CATEGORIES = 250  # scikit-learn takes 255; the rarer ones share a code.
+
+
+def compare_tables(
+    real: "pd.DataFrame",
+    new: "pd.DataFrame",
+    *,
+    target: str | int | None = None,
+    training: "pd.DataFrame | None" = None,
+) -> dict[str, float]:
+    """Scores from 0 to 1 for `new` rows. Columns of a numeric or date dtype are numbers, others categories.
+
+    `columns` is the mean of 1 − KS distance, or 1 − total variation. `pairs` is the mean of 1 − total
+    variation of each two columns' joint counts, with numbers cut at the eighths of `real`. An empty cell
+    counts as a value of its own.
+
+    Args:
+        real: Rows that were held out from training. Only its columns are compared.
+        new: Generated rows.
+        target: A column to predict by gradient boosting, fitted to `new` and scored on `real`. It adds `auc`
+            for a category or a number with two values, and otherwise `r2`.
+        training: The training rows. They add `copies`, the share of new rows that equal one.
+    """
+    tables = [real, new] if training is None else [real, new, training]
+    if lacking := [name for name in real for table in tables if name not in table]:
+        raise InputError(
+            f"Only the real rows have the column {lacking[0]!r}. Give each table the same columns."
+        )
+    if any(table.empty for table in tables):
+        raise InputError("A table to compare is empty. Give each at least one row.")
+    if target is not None and (target not in real or real.shape[1] < 2):
+        raise InputError(f"The target {target!r} must be one of two or more columns: {list(real)}.")
+    columns = {name: _on_one_scale([table[name] for table in tables]) for name in real}
+    figures = {"columns": float(np.mean([_likeness(*column[:2]) for column in columns.values()]))}
+    if len(columns) > 1:
+        binned = [_binned(*column[:2]) for column in columns.values()]
+        likeness = [
+            _likeness(
+                *(
+                    one * (1 + max(map(np.max, second))) + other
+                    for one, other in zip(first, second, strict=True)
+                )
+            )
+            for first, second in combinations(binned, 2)
+        ]
+        figures["pairs"] = float(np.mean(likeness))
+    if target is not None:
+        figures |= _prediction(columns, target)
+    if training is not None:
+        made, seen = (np.stack([c[side] for c in columns.values()], axis=1) + 0.0 for side in (1, 2))
+        known = set(map(bytes, seen))
+        figures["copies"] = float(np.mean([bytes(row) in known for row in made]))
+    return figures
+
+
+def _on_one_scale(sides: "list[pd.Series]") -> list[np.ndarray]:
+    """Numbers as floats with -inf for empty, and categories as integer codes, the most common first."""
+    import pandas as pd
+
+    if sides[0].dtype.kind == "M":
+        sides = [(pd.to_datetime(s, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds() for s in sides]
+    if sides[0].dtype.kind in "iuf":
+        try:
+            return [side.astype(float).fillna(-np.inf).to_numpy() for side in sides]
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"Column {sides[0].name!r} has numbers in one table only. Convert it."
+            ) from error
+    codes = pd.factorize(pd.concat([side.astype(object) for side in sides]))[0] + 1
+    by_count = (-np.bincount(codes)).argsort().argsort()
+    return np.split(by_count[codes], np.cumsum([len(side) for side in sides[:-1]]))
+
+
+def _likeness(real: np.ndarray, new: np.ndarray) -> float:
+    values, codes = np.unique(np.concatenate([real, new]), return_inverse=True)
+    first, second = (
+        np.bincount(part, minlength=len(values)) / len(part) for part in np.split(codes, [len(real)])
+    )
+    gaps = first - second
+    return 1 - (abs(gaps.cumsum()).max() if real.dtype.kind == "f" else abs(gaps).sum() / 2)
+
+
+def _binned(real: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if real.dtype.kind != "f":
+        return real, new
+    filled = real[np.isfinite(real)]
+    edges = np.unique([-np.inf, *(np.quantile(filled, np.arange(1, 8) / 8) if len(filled) else ())])
+    return edges.searchsorted(real), edges.searchsorted(new)
+
+
+def _prediction(columns: dict[str | int, list[np.ndarray]], target: str | int) -> dict[str, float]:
+    from sklearn import ensemble, metrics
+
+    others = [column for name, column in columns.items() if name != target]
+    categorical = np.array([column[0].dtype.kind != "f" for column in others])
+
+    def examples(side: int) -> tuple[np.ndarray, np.ndarray]:
+        inputs, answers = np.stack([c[side] for c in others], axis=1).astype(float), columns[target][side]
+        inputs[:, categorical] = inputs[:, categorical].clip(max=_BOOSTED_CATEGORIES)
+        return np.where(np.isfinite(inputs), inputs, np.nan)[np.isfinite(answers)], answers[
+            np.isfinite(answers)
+        ]
+
+    (real, truth), (new, answers) = examples(0), examples(1)
+    if len(classes := np.unique(truth)) < 2 or not len(answers):
+        raise InputError(
+            f"The target {target!r} has too few values to predict. Choose another, or more rows."
+        )
+    settings = {"categorical_features": categorical, "random_state": 0}
+    if truth.dtype.kind == "f" and len(classes) > 2:
+        model = ensemble.HistGradientBoostingRegressor(**settings).fit(new, answers)
+        return {"r2": float(metrics.r2_score(truth, model.predict(real)))}
+    # Early stopping splits by class, which fails on a class of one row.
+    known, codes, counts = np.unique(answers, return_inverse=True, return_counts=True)
+    stops = "auto" if counts.min() > 1 else False
+    model = ensemble.HistGradientBoostingClassifier(early_stopping=stops, **settings).fit(new, codes)
+    chances = dict(zip(known, model.predict_proba(real).T, strict=False))
+    areas = [metrics.roc_auc_score(truth == c, chances.get(c, np.zeros(len(real)))) for c in classes]
+    return {"auc": float(np.mean(areas))}

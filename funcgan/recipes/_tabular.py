@@ -1,0 +1,111 @@
+"""New rows of a table: a relativistic GAN with R1 and R2 (Huang et al., 2024) on hard Gumbel choices."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Unpack
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from funcgan import (
+    Context,
+    Ema,
+    Game,
+    Latents,
+    Phase,
+    Player,
+    _checks,
+    losses,
+    nets,
+    optim,
+    penalties,
+    schedules,
+)
+from funcgan.data import Columns, Records
+from funcgan.errors import InputError
+from funcgan.jacobians import scores_and_gradients
+from funcgan.recipes._options import GameOptions, check_names
+
+
+def tabular(
+    records: Records,
+    *,
+    steps: int = 6000,
+    width: int = 256,
+    lr: float = 2e-3,
+    gamma: float | None = None,
+    share_weight: float = 1.0,
+    device: torch.device | str = "cpu",
+    **options: Unpack[GameOptions],
+) -> Game:
+    """Two MLPs that learn a table. `records.columns.sample` makes rows with the generator.
+
+    Args:
+        records: The table. Train on `funcgan.data.Batches` of it.
+        steps: The steps over which the rate falls to a tenth.
+        width: Units in each hidden layer.
+        lr: Adam's first rate, for both nets.
+        gamma: The weight of R1 and R2.
+        share_weight: The weight of the term that gives each category its real share.
+        device: Where the nets are put.
+        **options: `precision`, `compile`, `accumulate` and `distributed`, as `Game` takes them.
+    """
+    if not isinstance(records, Records):
+        raise InputError(f"tabular takes funcgan.data.Records(table), not a {type(records).__name__}.")
+    check_names(options)
+    gamma = 0.1 if gamma is None else gamma
+    for name, value in (("gamma", gamma), ("share_weight", share_weight)):
+        _checks.within(name, value)
+    columns = records.columns
+    adam = optim.adam(schedules.cosine(lr, lr / 10, steps), (0.0, 0.99))
+    return Game(
+        nets={
+            "generator": nets.MLPGenerator(records.shape, columns.latent_size, width=width, tanh=False).to(
+                device
+            ),
+            "critic": nets.MLPCritic(records.shape, width=width).to(device),
+        },
+        players={name: Player(name, adam) for name in ("generator", "critic")},
+        phases=[Phase("both", partial(_losses, columns), ("generator", "critic"))],
+        variables={"gamma": gamma, "share_weight": share_weight},
+        ema={"generator": Ema()},
+        latents=Latents((columns.latent_size,)),
+        **options,
+    )
+
+
+def _losses(columns: Columns, ctx: Context, real: Tensor) -> dict[str, Tensor]:
+    count, slots = len(real), sum(columns.sizes)
+    outputs = ctx.net("generator")(ctx.normal(count, columns.latent_size)).to(real.dtype)
+    gumbel = -(-ctx.uniform(count, slots).clamp_min(1e-9).log()).log()
+    chances, choices = _choose(outputs[:, :slots], gumbel, columns.sizes)
+    fake = torch.cat([choices, outputs[:, slots:] * choices[:, list(columns.gates)]], 1)
+
+    scores, gradients = scores_and_gradients(ctx.net("critic"), torch.cat([real, fake]))
+    penalty = penalties.squared_norm(gradients)  # (R1 + R2) / 2
+    # The critic seldom sees a rare category, so a cross-entropy holds each one at its share.
+    share_error = -(real[:, :slots].mean(0) * (chances.mean(0) + 1e-9).log()).sum()
+    ctx.log(penalty=penalty, share_error=share_error)
+    return {
+        "critic": losses.relativistic.critic(*scores.chunk(2)) + ctx.variable("gamma") * penalty,
+        "generator": losses.relativistic.generator(*scores.chunk(2))
+        + ctx.variable("share_weight") * share_error,
+    }
+
+
+def _choose(logits: Tensor, gumbel: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Each block's probabilities, and a one-hot draw from them that has the Gumbel softmax's gradient."""
+    chances, choices, start = [], [], 0
+    for size, blocks in groupby(sizes):
+        end = start + sum(blocks)
+        clean, noise = (
+            rearrange(x[:, start:end], "n (block k) -> n block k", k=size) for x in (logits, gumbel)
+        )
+        soft = (clean + noise).softmax(2)
+        hard = (soft == soft.amax(2, keepdim=True)).to(soft.dtype)
+        chances.append(clean.softmax(2).flatten(1))
+        choices.append((hard + (soft - soft.detach())).flatten(1))
+        start = end
+    return torch.cat(chances, 1), torch.cat(choices, 1)
