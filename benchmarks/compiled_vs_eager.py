@@ -40,7 +40,7 @@ def multiply_tasks() -> dict[str, measure.Task]:
     square = torch.randn(1024, 1024)
     tasks: dict[str, measure.Task] = {"blas": lambda: square @ square}
     if torch.backends.mkldnn.is_available():
-        tasks["onednn"] = lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+        tasks["onednn"] = lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")  # noqa: SLF001
     return tasks
 
 

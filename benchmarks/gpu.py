@@ -1,6 +1,5 @@
-"""Runs the CUDA tests, then times the CUDA workloads in bf16 with and without the opt-in paths."""
+"""Runs the CUDA tests, then times the CUDA workloads in bf16 with and without CUDA graphs."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,20 +13,24 @@ from routes import ByHand, Funcgan
 from workloads import WORKLOADS
 
 from funcgan._compiler import passes
+from funcgan._compiler import routes as compiler_routes
+from funcgan._compiler.passes import channels_last, together, weight_gradients
 
 ROOT = Path(__file__).parents[1]
 TIMED = ("dcgan-64", "stylegan2-128")
-VARIANTS = {  # CUDA graphs, and graph passes.
-    "compiled": ("0", ()),
-    "CUDA graph": ("1", ()),
-    "CUDA graph, channels-last, native weight gradients": ("1", ("weight_gradients", "channels_last")),
+VARIANTS: dict[str, tuple[str, tuple[passes.Pass, ...]]] = {  # The value of compile, and the graph passes.
+    "compiled": ("require", compiler_routes.PASSES["cuda"]),
+    "CUDA graph": ("reduce-overhead", compiler_routes.PASSES["cuda"]),
+    "CUDA graph, channels-last": ("reduce-overhead", (weight_gradients, channels_last, together)),
 }
 
 
 def prepared(workload: str, variant: str, device: torch.device) -> Funcgan:
-    os.environ["FUNCGAN_CUDA_GRAPHS"], passes.CUDA = VARIANTS[variant]
-    route = Funcgan(WORKLOADS[workload], device, compile="require", precision="bf16")
+    mode, compiler_routes.PASSES["cuda"] = VARIANTS[variant]
+    route = Funcgan(WORKLOADS[workload], device, compile=mode, precision="bf16")
     route.game.prepare(route.state, route.real)
+    if not route.game.compiled:
+        raise SystemExit(f"error: {workload} did not compile; see the warning above.")
     return route
 
 
@@ -43,7 +46,7 @@ def main(
         return
     # Compiling takes most of the time, so it is done side by side, into the cache.
     commands = [["-m", "pytest", "-q", "-k", "cuda", "-n", "4"]]
-    commands += [[__file__, "--warm", name, variant] for name in TIMED for variant in list(VARIANTS)[1:]]
+    commands += [[__file__, "--warm", name, variant] for name in TIMED for variant in VARIANTS]
     with ThreadPoolExecutor(len(commands)) as pool:
         failed = any(
             list(pool.map(lambda words: subprocess.call([sys.executable, *words], cwd=ROOT), commands))

@@ -18,14 +18,16 @@ from funcgan import (
     schedules,
     tree,
 )
+from funcgan._compiler.jit import jit
 from funcgan._engine.context import Context
 from funcgan._engine.game import Game
-from funcgan._engine.parts import Ema, Phase, Player
 from funcgan._engine.profile import profile
+from funcgan._engine.spec import Ema, Phase, Player
 from funcgan._engine.state import State
 from funcgan._engine.sweep import Sweep
 from funcgan._latents import Latents
-from funcgan._model import Model, pick
+from funcgan._modules.model import Model
+from funcgan._modules.picking import pick
 
 # isort: split
 # These are built on the names above.
@@ -61,6 +63,7 @@ __all__ = [
     "horizon",
     "init_from",
     "jacobians",
+    "jit",
     "load_checkpoint",
     "losses",
     "metrics",

@@ -14,16 +14,24 @@ def one_of(what: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def whole(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
         raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
 
 
 def within(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> None:
     """Checks `low <= value < high` on a plain number. Tensors and schedules pass."""
     if isinstance(value, Real):
-        valid = low <= float(value) < high
+        valid = bool(low <= value < high)  # type: ignore[operator]
     else:
         valid = callable(value) or hasattr(value, "dtype")
     if not valid:
         limit = "finite" if high == math.inf else f"below {high:g}"
         raise InputError(f"{name} must be a number, at least {low:g} and {limit}, not {value!r}.")
+
+
+DECAYS = ("beta1", "beta2", "alpha", "momentum")
+
+
+def setting(label: str, name: str, value: Any) -> None:
+    """Checks the optimiser's setting `name`."""
+    within(label, value, high=1 if name in DECAYS else math.inf)

@@ -24,7 +24,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(tensor: Tensor) -> Tensor:
         assert dist.group.WORLD is not None
-        ops = torch.ops._c10d_functional
+        ops = torch.ops._c10d_functional  # noqa: SLF001
         return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), "sum", dist.group.WORLD.group_name))
 
     @staticmethod
@@ -45,6 +45,23 @@ def total(tensor: Tensor) -> Tensor:
     return _Total.apply(tensor)
 
 
+def is_collective(op: Any) -> bool:
+    return getattr(op, "namespace", None) == "_c10d_functional"
+
+
+def looped_back(op: Any, args: Any) -> Tensor | None:
+    """What a collective gives if every rank holds what this one does. `None` for any other op."""
+    if not is_collective(op):
+        return None
+    return {"all_reduce": args[0] * world_size(), "wait_tensor": args[0]}.get(op.overloadpacket.__name__)
+
+
+def _summable(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor if tensor.is_floating_point() else tensor.long()
+
+
 def total_tree(tensors: T) -> T:
     """The sum of every tensor over all ranks, in one collective for each dtype."""
     groups: dict[torch.dtype, list[Tensor]] = {}
@@ -53,7 +70,8 @@ def total_tree(tensors: T) -> T:
     pieces = {}
     for dtype, group in groups.items():
         flat = torch.cat([leaf.reshape(-1) for leaf in group])
-        summed = total(flat if dtype.is_floating_point else flat.long()).to(dtype)
+        summed = total(_summable(flat))
+        summed = torch.view_as_complex(summed) if dtype.is_complex else summed.to(dtype)
         pieces[dtype] = iter(summed.split([leaf.numel() for leaf in group]))
     return tree.map(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tensors)
 

@@ -11,9 +11,13 @@ from funcgan.errors import InputError
 
 @dataclass(frozen=True)
 class Latents:
-    """Normal noise of `shape` and deviation `sigma`, followed on its last axis by a one-hot of `clusters`.
+    """What a generator takes: normal noise, perhaps with a cluster or a label.
 
-    With `classes`, the generator also takes int64 labels as a second argument.
+    Args:
+        shape: The shape of one sample's noise.
+        sigma: Its standard deviation.
+        clusters: If not 0, a one-hot of this many clusters follows it on its last axis.
+        classes: If not 0, the generator also takes int64 labels as a second argument.
     """
 
     shape: tuple[int, ...]
@@ -34,7 +38,13 @@ class Latents:
             raise InputError(f"Latents with clusters are vectors: latent_shape cannot be {self.shape}.")
 
     def draw(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """`count` latents, with clusters chosen at random."""
+        """`count` latents, with clusters chosen at random.
+
+        Args:
+            key: From `random.key`, `split`, `fold_in` or `ctx.key()`.
+            count: The number of samples.
+            dtype: That of the noise.
+        """
         noise = random.normal(key, (count, *self.shape), dtype)
         noise = noise if self.sigma == 1 else noise * self.sigma
         if not self.clusters:
@@ -43,7 +53,13 @@ class Latents:
         return torch.cat([noise, (chosen == torch.arange(self.clusters, device=key.device)).to(dtype)], 1)
 
     def inputs(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        """The generator's arguments for `count` samples. Labels go through the classes in turn."""
+        """The generator's arguments for `count` samples. Labels go through the classes in turn.
+
+        Args:
+            key: From `random.key`, `split`, `fold_in` or `ctx.key()`.
+            count: The number of samples.
+            dtype: That of the noise.
+        """
         latents = self.draw(key, count, dtype)
         return (
             (latents, torch.arange(count, device=key.device) % self.classes) if self.classes else (latents,)

@@ -152,6 +152,12 @@ def augment(key: Tensor, images: Tensor, strength: float | Tensor, kinds: Sequen
 
     Each transform of each kind is drawn for each sample with probability `strength`, so 0 is exactly the
     identity. The result is affine in `images`, and can be differentiated any number of times.
+
+    Args:
+        key: From `random.key`, `split`, `fold_in` or `ctx.key()`.
+        images: (N, C, H, W), in [-1, 1].
+        strength: The probability of each augmentation.
+        kinds: Which of `KINDS` to use.
     """
     if images.ndim != 4 or not images.is_floating_point():
         raise InputError(
@@ -184,6 +190,12 @@ def adapt_strength(
 
     `mean_sign` is the mean sign of the critic's scores on real images; above `target` means overfitting.
     The paper's `step_size` is the number of images since the last adjustment, over 500 000.
+
+    Args:
+        strength: The probability of each augmentation.
+        mean_sign: The mean sign of the critic's recent scores for real images.
+        target: The mean sign to steer toward.
+        step_size: How far the strength moves.
     """
     _check_strength(strength)
     if not isinstance(target, Tensor) and not -1 < target < 1:

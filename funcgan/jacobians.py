@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _inner, random, tree
-from funcgan._modules import switches
+from funcgan import _checks, _input_gradients, random, tree
+from funcgan._modules import torch_patches
 
 __all__ = [
     "jacobian_norms",
@@ -36,12 +36,23 @@ def scores_and_gradients(
 
     `scale` multiplies the scores before differentiating, and is divided out in fp32. Leave it out: a game
     supplies its own, and under fp16 autocast it is measured with one more backward pass.
+
+    Args:
+        critic: Any callable from samples to scores.
+        inputs: A tensor or pytree with a first axis over samples.
+        args: Further arguments of the critic, such as labels.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
     """
-    return _inner.differentiate(critic, inputs, args, per_sample=per_sample, scale=scale)
+    return _input_gradients.differentiate(critic, inputs, args, per_sample=per_sample, scale=scale)
 
 
 def sample_norms(gradients: Any) -> Tensor:
-    """(N,): each sample's Euclidean norm over all other axes and leaves. Its gradient at zero is zero."""
+    """(N,): each sample's Euclidean norm over all other axes and leaves. Its gradient at zero is zero.
+
+    Args:
+        gradients: A tensor or pytree with a first axis over samples.
+    """
     rows = [leaf.reshape(len(leaf), -1) for leaf in tree.leaves(gradients)]
     return torch.linalg.vector_norm(rows[0] if len(rows) == 1 else torch.cat(rows, 1), dim=1)
 
@@ -53,6 +64,12 @@ def jacobian_norms(
 
     Exact without `key`, at one backward pass for each output element. With `key`, the squared norm is
     estimated without bias from `projections` random directions, which suits large outputs.
+
+    Args:
+        function: Any callable on a batch.
+        inputs: A tensor or pytree with a first axis over samples.
+        key: Draws the projections of an estimate.
+        projections: How many random projections an estimate averages.
     """
     _checks.whole("projections", projections)
 
@@ -65,23 +82,34 @@ def jacobian_norms(
         return torch.func.vmap(pullback)(directions)[0]
 
     keys = None if key is None else torch.stack(random.split(key, len(inputs)))
-    with switches.plain_attention(), _inner.OneSample():
+    with torch_patches.plain_attention(), _input_gradients.OneSample():
         mapped = torch.func.vmap(jacobian_rows, (0, None if key is None else 0), randomness="different")
         return sample_norms(mapped(inputs, keys))
 
 
 def parameter_gradients(loss: Callable[[Any, Any], Tensor], params: Any, batch: Any) -> Any:
-    """Each sample's gradient of the scalar `loss(params, batch_of_one)`: `params` with a first axis of N."""
+    """Each sample's gradient of the scalar `loss(params, batch_of_one)`: `params` with a first axis of N.
+
+    Args:
+        loss: `loss(params, batch)`, a scalar.
+        params: A pytree of parameters.
+        batch: Tensors with a first axis over samples.
+    """
 
     def sample_loss(params: Any, sample: Any) -> Tensor:
         return loss(params, tree.map(lambda leaf: leaf.unsqueeze(0), sample))
 
-    with _inner.OneSample():
+    with _input_gradients.OneSample():
         return torch.func.vmap(torch.func.grad(sample_loss), (None, 0), randomness="different")(params, batch)
 
 
 def reverse_gradient(inputs: Tensor, strength: float | Tensor = 1.0) -> Tensor:
-    """The identity, whose gradient is multiplied by `-strength`."""
+    """The identity, whose gradient is multiplied by `-strength`.
+
+    Args:
+        inputs: A tensor or pytree with a first axis over samples.
+        strength: The gradient is multiplied by minus this.
+    """
     fixed = inputs.detach()
     # Plain arithmetic, unlike an autograd.Function, is right under every transform and compiler.
     return fixed - (strength.detach() if isinstance(strength, Tensor) else strength) * (inputs - fixed)

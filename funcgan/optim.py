@@ -10,6 +10,8 @@ copied to `state["hyper"]`, so they can change without a recompile.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,18 +36,27 @@ __all__ = [
 
 T = TypeVar("T")
 _Slots = dict[str, Tensor]
-_DECAYS = ("beta1", "beta2", "alpha", "momentum")
 
 
 class Optimizer(NamedTuple):
-    """`init(params) -> state` and `update(gradients, state, params) -> (updates, state)`, on pytrees."""
+    """Two pure functions of pytrees.
+
+    Args:
+        init: `init(params)` gives the first state.
+        update: `update(gradients, state, params)` gives the updates to add, and the next state.
+    """
 
     init: Callable[[Any], Any]
     update: Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
 def apply_updates(params: T, updates: Any) -> T:
-    """`params + updates`, where an update of `None` changes nothing."""
+    """`params + updates`.
+
+    Args:
+        params: A pytree of parameters.
+        updates: One like it. An update of `None` changes nothing.
+    """
     return tree.map(lambda param, update: param if update is None else param + update, params, updates)
 
 
@@ -61,25 +72,29 @@ def _is_zero(value: Hyper) -> bool:
     return isinstance(value, int | float) and value == 0
 
 
-def _check_setting(label: str, name: str, value: Hyper) -> None:
-    _checks.within(label, value, high=1 if name in _DECAYS else float("inf"))
+def _nothing(h: SimpleNamespace, counts: Tensor) -> _Slots:
+    return {}
 
 
-def _elementwise(
-    hyper: dict[str, Hyper],
-    slots: tuple[str, ...],
-    rule: Callable[[Tensor, Tensor, _Slots, Any], tuple[Tensor, _Slots]],
-    derive: Callable[[Any, Tensor], _Slots] = lambda h, counts: {},
-) -> Optimizer:
+@dataclass(frozen=True)
+class _Elementwise:
     """An optimiser from `rule(gradient, param, slots, h) -> (update, slots)`.
 
     `h` holds the hyper-parameters and what `derive(h, counts)` makes of them for each parameter.
     Both are worked out in float64, as Python's floats are in `torch.optim`.
     """
-    for name, value in hyper.items():
-        _check_setting(name, name, value)
 
-    def init(params: Any) -> dict[str, Any]:
+    hyper: dict[str, Hyper]
+    slots: tuple[str, ...]
+    rule: Callable[[Tensor, Tensor, _Slots, SimpleNamespace], tuple[Tensor, _Slots]]
+    derive: Callable[[SimpleNamespace, Tensor], _Slots] = _nothing
+
+    def optimizer(self) -> Optimizer:
+        for name, value in self.hyper.items():
+            _checks.setting(name, name, value)
+        return Optimizer(self.init, self.update)
+
+    def init(self, params: Any) -> dict[str, Any]:
         leaves = tree.leaves(params)
         if not leaves:
             raise InputError("The optimiser was given no parameters.")
@@ -89,15 +104,15 @@ def _elementwise(
             "counts": torch.zeros(len(leaves), dtype=torch.int64, device=device),
             "hyper": {
                 name: torch.as_tensor(value, dtype=torch.float64, device=device).clone()
-                for name, value in hyper.items()
+                for name, value in self.hyper.items()
                 if not callable(value)
             },
-            **{slot: tree.map(torch.zeros_like, params) for slot in slots},
+            **{slot: tree.map(torch.zeros_like, params) for slot in self.slots},
         }
 
-    def update(gradients: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
+    def update(self, gradients: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
         rows: list[tuple[Any, ...]] = []
-        tree.map(lambda *row: rows.append(row), params, gradients, *(state[slot] for slot in slots))
+        tree.map(lambda *row: rows.append(row), params, gradients, *(state[slot] for slot in self.slots))
         counts = state["counts"] + 1
         if any(row[1] is None for row in rows):
             counts = torch.stack(
@@ -105,24 +120,24 @@ def _elementwise(
             )
         values = state["hyper"] | {
             name: torch.as_tensor(value(state["count"]), dtype=torch.float64, device=counts.device)
-            for name, value in hyper.items()
+            for name, value in self.hyper.items()
             if callable(value)
         }
         if "lazy_ratio" in state:
             ratio = state["lazy_ratio"]
-            values |= {name: values[name] ** ratio for name in _DECAYS if name in values}
+            values |= {name: values[name] ** ratio for name in _checks.DECAYS if name in values}
             values["lr"] = values["lr"] * ratio
-        derived = derive(SimpleNamespace(**values), counts.clamp_min(1).double())
+        derived = self.derive(SimpleNamespace(**values), counts.clamp_min(1).double())
         by_dtype = {
             dtype: {name: value.to(dtype) for name, value in (values | derived).items()}
             for dtype in dict.fromkeys(row[0].dtype for row in rows)
         }
         results: list[dict[str, Any]] = []
-        for index, (param, gradient, *held) in enumerate(rows):
-            change, moments = None, dict(zip(slots, held, strict=True))
+        for index, (param, gradient, *moments_before) in enumerate(rows):
+            change, moments = None, dict(zip(self.slots, moments_before, strict=True))
             if gradient is not None:
                 h = {name: v[index] if v.ndim else v for name, v in by_dtype[param.dtype].items()}
-                change, moments = rule(gradient, param, moments, SimpleNamespace(**h))
+                change, moments = self.rule(gradient, param, moments, SimpleNamespace(**h))
             results.append({"update": change, **moments})
 
         def column(name: str) -> Any:
@@ -130,9 +145,7 @@ def _elementwise(
             return tree.map(lambda _: next(items)[name], params)
 
         advanced = {"count": state["count"] + 1, "counts": counts}
-        return column("update"), state | advanced | {slot: column(slot) for slot in slots}
-
-    return Optimizer(init, update)
+        return column("update"), state | advanced | {slot: column(slot) for slot in self.slots}
 
 
 def _optional(**values: Hyper) -> dict[str, Hyper]:
@@ -140,123 +153,185 @@ def _optional(**values: Hyper) -> dict[str, Hyper]:
     return {name: value for name, value in values.items() if not _is_zero(value)}
 
 
-def _decayed(gradient: Tensor, param: Tensor, h: Any) -> Tensor:
+def _decayed(gradient: Tensor, param: Tensor, h: SimpleNamespace) -> Tensor:
     return gradient + h.weight_decay * param if hasattr(h, "weight_decay") else gradient
 
 
+def _sgd(
+    nesterov: bool, gradient: Tensor, param: Tensor, old: _Slots, h: SimpleNamespace
+) -> tuple[Tensor, _Slots]:
+    direction = _decayed(gradient, param, h)
+    if not old:
+        return -h.lr * direction, {}
+    velocity = h.momentum * old["velocity"] + direction
+    return -h.lr * (direction + h.momentum * velocity if nesterov else velocity), {"velocity": velocity}
+
+
 def sgd(lr: Hyper, *, momentum: Hyper = 0.0, nesterov: bool = False, weight_decay: Hyper = 0.0) -> Optimizer:
-    """As `torch.optim.SGD`."""
+    """As `torch.optim.SGD`.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the velocity that is kept at each update.
+        nesterov: Whether to use Nesterov's momentum.
+        weight_decay: The multiple of each parameter that is added to its gradient.
+    """
     if nesterov and _is_zero(momentum):
         raise InputError("nesterov=True needs a momentum above 0.")
+    hyper = {"lr": lr, **_optional(momentum=momentum, weight_decay=weight_decay)}
+    return _Elementwise(
+        hyper, () if _is_zero(momentum) else ("velocity",), partial(_sgd, nesterov)
+    ).optimizer()
 
-    def rule(gradient: Tensor, param: Tensor, held: _Slots, h: Any) -> tuple[Tensor, _Slots]:
-        direction = _decayed(gradient, param, h)
-        if held:
-            held = {"velocity": h.momentum * held["velocity"] + direction}
-            direction = direction + h.momentum * held["velocity"] if nesterov else held["velocity"]
-        return -h.lr * direction, held
 
-    slots = () if _is_zero(momentum) else ("velocity",)
-    return _elementwise({"lr": lr, **_optional(momentum=momentum, weight_decay=weight_decay)}, slots, rule)
+def _rmsprop_gain(h: SimpleNamespace, counts: Tensor) -> _Slots:
+    return {"gain": 1 - h.alpha}
+
+
+def _rmsprop(
+    eps: float, gradient: Tensor, param: Tensor, old: _Slots, h: SimpleNamespace
+) -> tuple[Tensor, _Slots]:
+    gradient = _decayed(gradient, param, h)
+    new = {"square": h.alpha * old["square"] + h.gain * gradient * gradient}
+    direction = gradient / (_root(new["square"]) + eps)
+    if "velocity" in old:
+        direction = new["velocity"] = h.momentum * old["velocity"] + direction
+    return -h.lr * direction, new
 
 
 def rmsprop(
     lr: Hyper, *, alpha: Hyper = 0.99, eps: float = 1e-8, momentum: Hyper = 0.0, weight_decay: Hyper = 0.0
 ) -> Optimizer:
-    """As `torch.optim.RMSprop`, not centred."""
+    """As `torch.optim.RMSprop`, not centred.
+
+    Args:
+        lr: The learning rate.
+        alpha: The share of the mean squared gradient that is kept at each update.
+        eps: Added to that mean's root.
+        momentum: The share of the velocity that is kept at each update.
+        weight_decay: The multiple of each parameter that is added to its gradient.
+    """
     _checks.within("eps", eps)
-
-    def rule(gradient: Tensor, param: Tensor, held: _Slots, h: Any) -> tuple[Tensor, _Slots]:
-        gradient = _decayed(gradient, param, h)
-        new = {"square": h.alpha * held["square"] + h.gain * gradient * gradient}
-        direction = gradient / (_root(new["square"]) + eps)
-        if "velocity" in held:
-            direction = new["velocity"] = h.momentum * held["velocity"] + direction
-        return -h.lr * direction, new
-
     hyper = {"lr": lr, "alpha": alpha, **_optional(momentum=momentum, weight_decay=weight_decay)}
     slots = ("square",) if _is_zero(momentum) else ("square", "velocity")
-    return _elementwise(hyper, slots, rule, lambda h, counts: {"gain": 1 - h.alpha})
+    return _Elementwise(hyper, slots, partial(_rmsprop, eps), _rmsprop_gain).optimizer()
+
+
+def _adam_corrections(h: SimpleNamespace, counts: Tensor) -> _Slots:
+    return {
+        "gain1": 1 - h.beta1,
+        "gain2": 1 - h.beta2,
+        "step_size": -h.lr / (1 - h.beta1**counts),
+        "correction": (1 - h.beta2**counts).rsqrt(),
+    }
 
 
 def _adam(
+    eps: float, decoupled: bool, gradient: Tensor, param: Tensor, old: _Slots, h: SimpleNamespace
+) -> tuple[Tensor, _Slots]:
+    gradient = gradient if decoupled else _decayed(gradient, param, h)
+    mean = h.beta1 * old["mean"] + h.gain1 * gradient
+    square = h.beta2 * old["square"] + h.gain2 * gradient * gradient
+    change = h.step_size * mean / (_root(square) * h.correction + eps)
+    if decoupled and hasattr(h, "weight_decay"):
+        change = change - h.lr * h.weight_decay * param
+    return change, {"mean": mean, "square": square}
+
+
+def _adam_family(
     lr: Hyper, betas: tuple[Hyper, Hyper], eps: float, weight_decay: Hyper, decoupled: bool
 ) -> Optimizer:
     _checks.within("eps", eps)
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise InputError(f"betas must be a pair, such as (0.5, 0.999), not {betas!r}.")
-
-    def derive(h: Any, counts: Tensor) -> _Slots:
-        return {
-            "gain1": 1 - h.beta1,
-            "gain2": 1 - h.beta2,
-            "step_size": -h.lr / (1 - h.beta1**counts),
-            "correction": (1 - h.beta2**counts).rsqrt(),
-        }
-
-    def rule(gradient: Tensor, param: Tensor, held: _Slots, h: Any) -> tuple[Tensor, _Slots]:
-        gradient = gradient if decoupled else _decayed(gradient, param, h)
-        mean = h.beta1 * held["mean"] + h.gain1 * gradient
-        square = h.beta2 * held["square"] + h.gain2 * gradient * gradient
-        change = h.step_size * mean / (_root(square) * h.correction + eps)
-        if decoupled and hasattr(h, "weight_decay"):
-            change = change - h.lr * h.weight_decay * param
-        return change, {"mean": mean, "square": square}
-
     hyper = {"lr": lr, "beta1": betas[0], "beta2": betas[1], **_optional(weight_decay=weight_decay)}
-    return _elementwise(hyper, ("mean", "square"), rule, derive)
+    return _Elementwise(
+        hyper, ("mean", "square"), partial(_adam, eps, decoupled), _adam_corrections
+    ).optimizer()
 
 
 def adam(
     lr: Hyper, betas: tuple[Hyper, Hyper] = (0.9, 0.999), *, eps: float = 1e-8, weight_decay: Hyper = 0.0
 ) -> Optimizer:
-    """As `torch.optim.Adam`."""
-    return _adam(lr, betas, eps, weight_decay, decoupled=False)
+    """As `torch.optim.Adam`.
+
+    Args:
+        lr: The learning rate.
+        betas: The shares of the mean gradient, and of its mean square, that are kept at each update.
+        eps: Added to the root of the mean square.
+        weight_decay: The multiple of each parameter that is added to its gradient.
+    """
+    return _adam_family(lr, betas, eps, weight_decay, decoupled=False)
 
 
 def adamw(
     lr: Hyper, betas: tuple[Hyper, Hyper] = (0.9, 0.999), *, eps: float = 1e-8, weight_decay: Hyper = 0.01
 ) -> Optimizer:
-    """As `torch.optim.AdamW`."""
-    return _adam(lr, betas, eps, weight_decay, decoupled=True)
+    """As `torch.optim.AdamW`.
+
+    Args:
+        lr: The learning rate.
+        betas: The shares of the mean gradient, and of its mean square, that are kept at each update.
+        eps: Added to the root of the mean square.
+        weight_decay: Each update shrinks a parameter by `lr` times this share.
+    """
+    return _adam_family(lr, betas, eps, weight_decay, decoupled=True)
+
+
+def _norm_clipped(
+    optimizer: Optimizer, max_norm: float, gradients: Any, state: T, params: Any
+) -> tuple[Any, T]:
+    factor = (max_norm / (tree.global_norm(gradients) + 1e-6)).clamp(max=1)
+    return optimizer.update(tree.map(lambda gradient: gradient * factor, gradients), state, params)
 
 
 def clip_by_norm(optimizer: Optimizer, max_norm: float) -> Optimizer:
-    """`optimizer`, after `torch.nn.utils.clip_grad_norm_` on all its gradients together."""
+    """`optimizer`, after `torch.nn.utils.clip_grad_norm_` on all its gradients together.
+
+    Args:
+        optimizer: What takes the clipped gradients.
+        max_norm: The largest Euclidean norm that they may have.
+    """
     _checks.within("max_norm", max_norm)
+    return Optimizer(optimizer.init, partial(_norm_clipped, optimizer, max_norm))
 
-    def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        factor = (max_norm / (tree.global_norm(gradients) + 1e-6)).clamp(max=1)
-        return optimizer.update(tree.map(lambda gradient: gradient * factor, gradients), state, params)
 
-    return Optimizer(optimizer.init, update)
+def _value_clipped(
+    optimizer: Optimizer, limit: float, gradients: Any, state: T, params: Any
+) -> tuple[Any, T]:
+    return optimizer.update(
+        tree.map(lambda gradient: gradient.clamp(-limit, limit), gradients), state, params
+    )
 
 
 def clip_by_value(optimizer: Optimizer, limit: float) -> Optimizer:
-    """`optimizer`, after `torch.nn.utils.clip_grad_value_`."""
+    """`optimizer`, after `torch.nn.utils.clip_grad_value_`.
+
+    Args:
+        optimizer: What takes the clipped gradients.
+        limit: The largest magnitude that an element may have.
+    """
     _checks.within("limit", limit)
+    return Optimizer(optimizer.init, partial(_value_clipped, optimizer, limit))
 
-    def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        return optimizer.update(tree.map(lambda g: g.clamp(-limit, limit), gradients), state, params)
 
-    return Optimizer(optimizer.init, update)
+def _lazy_init(optimizer: Optimizer, ratio: float, params: Any) -> dict[str, Any]:
+    state = optimizer.init(params)
+    if not isinstance(state, dict) or "hyper" not in state:
+        raise InputError("Lazy regularisation can correct only funcgan.optim's optimisers. Use one of them.")
+    return state | {"lazy_ratio": state["count"].new_full((), ratio, dtype=torch.float64)}
 
 
 def lazy(optimizer: Optimizer, *intervals: int) -> Optimizer:
-    """`optimizer`, corrected for regularisers that take an extra update every `intervals` steps.
+    """`optimizer`, corrected for regularisers that take an extra update now and then.
 
     With one interval k and c = k / (k + 1), the rate becomes `lr * c` and each beta `beta ** c`.
+
+    Args:
+        optimizer: The one to correct.
+        intervals: For each regulariser, the steps from one of its updates to the next.
     """
     for interval in intervals:
         _checks.whole("An interval", interval)
     ratio = 1 / (1 + sum(1 / interval for interval in intervals))
-
-    def init(params: Any) -> Any:
-        state = optimizer.init(params)
-        if not isinstance(state, dict) or "hyper" not in state:
-            raise InputError(
-                "Lazy regularisation can correct only funcgan.optim's optimisers. Use one of them."
-            )
-        return state | {"lazy_ratio": state["count"].new_full((), ratio, dtype=torch.float64)}
-
-    return Optimizer(init, optimizer.update) if intervals else optimizer
+    return Optimizer(partial(_lazy_init, optimizer, ratio), optimizer.update) if intervals else optimizer

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgan import _inner, tree
+from funcgan import _input_gradients, tree
 from funcgan.errors import InputError
 from funcgan.jacobians import sample_norms
 
@@ -49,15 +49,29 @@ def gradient_penalty(
     """WGAN-GP: `mean((‖∇critic‖ - 1)²)` at `mix * real + (1 - mix) * fake`, with `mix` (N,) uniform.
 
     `one_sided` penalises only norms above 1.
+
+    Args:
+        critic: Any callable from samples to scores.
+        real: Real samples, with a first axis of N.
+        fake: Generated samples, with a first axis of N.
+        mix: (N,): where each point lies on its line, from 0 to 1.
+        one_sided: Whether only gradients longer than 1 are penalised.
+        args: Further arguments of the critic, such as labels.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
     """
     points = tree.map(lambda real, fake: _interpolate(real, fake, mix), real, fake)
-    _, gradients = _inner.differentiate(critic, points, args, per_sample=per_sample, scale=scale)
+    _, gradients = _input_gradients.differentiate(critic, points, args, per_sample=per_sample, scale=scale)
     excess = sample_norms(gradients) - 1
     return (excess.relu() if one_sided else excess).square().mean()
 
 
 def squared_norm(gradients: Any) -> Tensor:
-    """`mean(‖gradients‖²)`: R1 or R2, from gradients that came with the loss's own forward pass."""
+    """`mean(‖gradients‖²)`: R1 or R2, from gradients that came with the loss's own forward pass.
+
+    Args:
+        gradients: A tensor or pytree with a first axis over samples.
+    """
     leaves = tree.leaves(gradients)
     return torch.stack([leaf.square().sum() for leaf in leaves]).sum() / len(leaves[0])
 
@@ -70,8 +84,18 @@ def r1(
     per_sample: bool = False,
     scale: float | Tensor | None = None,
 ) -> Tensor:
-    """`mean(‖∇critic(real)‖²)`. The papers weight it by γ/2."""
-    return squared_norm(_inner.differentiate(critic, real, args, per_sample=per_sample, scale=scale)[1])
+    """`mean(‖∇critic(real)‖²)`. The papers weight it by γ/2.
+
+    Args:
+        critic: Any callable from samples to scores.
+        real: Real samples, with a first axis of N.
+        args: Further arguments of the critic, such as labels.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
+    """
+    return squared_norm(
+        _input_gradients.differentiate(critic, real, args, per_sample=per_sample, scale=scale)[1]
+    )
 
 
 def r2(
@@ -82,7 +106,15 @@ def r2(
     per_sample: bool = False,
     scale: float | Tensor | None = None,
 ) -> Tensor:
-    """R1, at generated samples."""
+    """R1, at generated samples.
+
+    Args:
+        critic: Any callable from samples to scores.
+        fake: Generated samples, with a first axis of N.
+        args: Further arguments of the critic, such as labels.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
+    """
     return r1(critic, fake, args=args, per_sample=per_sample, scale=scale)
 
 
@@ -97,7 +129,18 @@ def dragan(
     per_sample: bool = False,
     scale: float | Tensor | None = None,
 ) -> Tensor:
-    """`gradient_penalty` between `real` and `real + 0.5 * std(real) * noise`; `noise` is uniform."""
+    """`gradient_penalty` between `real` and `real + 0.5 * std(real) * noise`; `noise` is uniform.
+
+    Args:
+        critic: Any callable from samples to scores.
+        real: Real samples, with a first axis of N.
+        noise: Uniform on [0, 1), shaped as `real`.
+        mix: (N,): where each point lies on its line, from 0 to 1.
+        one_sided: Whether only gradients longer than 1 are penalised.
+        args: Further arguments of the critic, such as labels.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
+    """
     _same_shape("real", real, "noise", noise)
     nearby = real + 0.5 * real.detach().std(correction=0) * noise
     return gradient_penalty(
@@ -117,6 +160,13 @@ def path_lengths(
 
     The length is `sqrt(mean over layers of the sum over w)` of the squared gradient of
     `sum(synthesis(latents) * noise) / sqrt(H * W)`.
+
+    Args:
+        synthesis: Any callable from latents to images.
+        latents: What it takes, with a first axis of N.
+        noise: Standard normal, shaped as the images.
+        per_sample: Whether to take each sample's gradient alone, by `vmap`.
+        scale: A fixed scale for the inner gradient under fp16. By default it is managed.
     """
     if latents.ndim != 3:
         raise InputError(f"latents must be (N, layers, w), not {tuple(latents.shape)}. Add a layer axis.")
@@ -126,10 +176,17 @@ def path_lengths(
         _same_shape("The synthesis output", images, "noise", direction)
         return images * (direction / math.sqrt(math.prod(images.shape[2:])))
 
-    _, gradients = _inner.differentiate(projected, latents, (noise,), per_sample=per_sample, scale=scale)
+    _, gradients = _input_gradients.differentiate(
+        projected, latents, (noise,), per_sample=per_sample, scale=scale
+    )
     return sample_norms(gradients) / math.sqrt(latents.shape[1])
 
 
 def path_length_penalty(lengths: Tensor, running_mean: Tensor) -> Tensor:
-    """`mean((lengths - running_mean)²)`, where the running mean is a constant."""
+    """`mean((lengths - running_mean)²)`, where the running mean is a constant.
+
+    Args:
+        lengths: From `path_lengths`.
+        running_mean: Their running mean, which they are drawn toward.
+    """
     return (lengths - running_mean.detach()).square().mean()

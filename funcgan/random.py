@@ -57,29 +57,56 @@ def _unit(words: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def key(seed: int, device: torch.device | str | None = None) -> Tensor:
-    """The key of an integer seed. Its draws land on `device`."""
+    """The key of an integer seed.
+
+    Args:
+        seed: Any integer.
+        device: Where its draws land.
+    """
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise InputError(f"A seed must be an integer, not {seed!r}.")
     return _mix(torch.tensor(_signed(int(seed) + 1), device=device))
 
 
 def split(key: Tensor, count: int = 2) -> tuple[Tensor, ...]:
-    """`count` independent keys."""
+    """`count` independent keys.
+
+    Args:
+        key: The key to draw from. Use it once.
+        count: How many keys.
+    """
     return _words(_checked(key) ^ _SPLIT_SALT, (count,)).unbind()
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
-    """An independent key for each integer `data`."""
+    """An independent key for each integer `data`.
+
+    Args:
+        key: The key to draw from. Use it once.
+        data: An integer, or an int64 scalar, such as a step.
+    """
     return _mix((_checked(key) ^ _FOLD_SALT) + data)
 
 
 def uniform(key: Tensor, shape: Sequence[int] = (), dtype: torch.dtype = torch.float32) -> Tensor:
-    """Uniform on [0, 1). Every dtype gives the same numbers, to its precision."""
+    """Uniform on [0, 1). Every dtype gives the same numbers, to its precision.
+
+    Args:
+        key: The key to draw from. Use it once.
+        shape: The result's shape.
+        dtype: The result's dtype.
+    """
     return _unit(_words(key, shape), dtype)
 
 
 def normal(key: Tensor, shape: Sequence[int] = (), dtype: torch.dtype = torch.float32) -> Tensor:
-    """Standard normal, by Box-Muller on two 24-bit fields of one word. Tails end at 5.8 σ."""
+    """Standard normal, by Box-Muller on two 24-bit fields of one word. Tails end at 5.8 σ.
+
+    Args:
+        key: The key to draw from. Use it once.
+        shape: The result's shape.
+        dtype: The result's dtype.
+    """
     words = _words(key, shape)
     working = torch.promote_types(dtype, torch.float32)
     radius = (-2 * ((_top_bits(words, 24) + 1).to(working) * 2.0**-24).log()).sqrt()
@@ -88,17 +115,35 @@ def normal(key: Tensor, shape: Sequence[int] = (), dtype: torch.dtype = torch.fl
 
 
 def randint(key: Tensor, shape: Sequence[int], low: int, high: int) -> Tensor:
-    """int64 values from `low` up to, not including, `high`."""
+    """Uniform int64 values.
+
+    Args:
+        key: The key to draw from. Use it once.
+        shape: The result's shape.
+        low: The least value.
+        high: One more than the greatest.
+    """
     if high <= low:
         raise InputError(f"randint needs low < high, got {low} and {high}.")
     return _top_bits(_words(key, shape), 63) % (high - low) + low
 
 
 def bernoulli(key: Tensor, shape: Sequence[int], p: float | Tensor) -> Tensor:
-    """Booleans that are true with probability `p`."""
+    """Random booleans.
+
+    Args:
+        key: The key to draw from. Use it once.
+        shape: The result's shape.
+        p: The probability of true: a number, or a tensor that broadcasts.
+    """
     return uniform(key, shape) < p
 
 
 def permutation(key: Tensor, count: int) -> Tensor:
-    """A shuffled `arange(count)`."""
+    """A shuffled `arange(count)`.
+
+    Args:
+        key: The key to draw from. Use it once.
+        count: Its length.
+    """
     return _words(key, (count,)).argsort()

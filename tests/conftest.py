@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from compiler.interpreter import interpreted
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=15, database=None)
@@ -18,13 +19,9 @@ def _seeded():
 @pytest.fixture
 def traced(monkeypatch):
     """Compiled steps are traced and go through the graph passes, but are interpreted: Inductor is slow."""
-    from funcgan._compiler import inductor
+    from funcgan._compiler import routes
 
-    def interpret(graph, inputs, variant, lower):
-        module, used, sources = lower()
-        return (lambda tensors: module(*tensors)), used, sources
-
-    monkeypatch.setattr(inductor, "compile_graph", interpret)
+    monkeypatch.setattr(routes, "choose", lambda device, mode: interpreted)
 
 
 @pytest.fixture(params=["eager", "traced"])

@@ -1,7 +1,8 @@
-"""The public names and signatures as text. `python tests/public_api.py` rewrites docs/api.md."""
+"""The public names as text. `python tests/public_api.py` rewrites docs/api.md and public_api.txt."""
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import funcgan as fg
@@ -10,14 +11,14 @@ from funcgan.recipes._options import GameOptions, GeneratorOptions
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRO = """# API reference
 
-Every public name, with `import funcgan as fg`. `help()` gives each one's full text and types. Anything that
-is not listed here is private. A recipe's default optimisers are in [recipes](recipes.md).
+Every public name, with `import funcgan as fg`. This page is generated from the docstrings, and
+`help()` adds the types. Anything that is not listed here is private. A recipe's default optimisers are in [recipes](recipes.md).
 """
 
 
 def _default(value):
     if isinstance(value, fg.losses.Loss):
-        return next(f"losses.{name}" for name in fg.losses.__all__ if getattr(fg.losses, name) is value)
+        return f"losses.{value.name}"
     text = repr(value)
     return "..." if "<" in text else text
 
@@ -40,19 +41,22 @@ def _signature(function):
     return f"({', '.join(words)})"
 
 
-def _summary(item):
+def _description(item):
+    """The docstring's text, and each argument's meaning."""
     text = item.__doc__ or ""
     if not text or text.startswith(getattr(item, "__name__", "\0") + "("):
-        return ""
-    return " ".join(inspect.cleandoc(text).split("\n\n")[0].split())
+        return "", {}
+    body, _, listed = inspect.cleandoc(text).partition("\nArgs:\n")
+    meanings = re.findall(r"^    \**(\w+): (.*(?:\n        .*)*)", listed, re.M)
+    return " ".join(body.split()), {name: " ".join(meaning.split()) for name, meaning in meanings}
 
 
 def _entries(name, item):
     if isinstance(item, type) and issubclass(item, Exception):
-        yield name, _summary(item)
+        yield name, _description(item)
     elif isinstance(item, type):
         made_by_the_library = item in (fg.Context, fg.cli.Run, fg.data.Columns, fg.data.Images, fg.data.Table)
-        yield name + ("" if made_by_the_library else _signature(item)), _summary(item)
+        yield name + ("" if made_by_the_library else _signature(item)), _description(item)
         own = [base for base in item.__mro__ if base.__module__.startswith("funcgan")]
         fields = (
             getattr(item, "_fields", ()) or [f.name for f in dataclasses.fields(item)]
@@ -65,13 +69,13 @@ def _entries(name, item):
             if key.startswith("_") or key in fields:
                 continue
             if isinstance(member, property):
-                yield f"{name}.{key}", _summary(member)
+                yield f"{name}.{key}", _description(member)
             elif inspect.isroutine(member):
-                yield f"{name}.{key}{_signature(member)}", _summary(member)
+                yield f"{name}.{key}{_signature(member)}", _description(member)
     elif inspect.isfunction(item):
-        yield name + _signature(item), _summary(item)
+        yield name + _signature(item), _description(item)
     else:
-        yield name, ""
+        yield name, ("", {})
 
 
 def _has_fields(item):
@@ -79,7 +83,7 @@ def _has_fields(item):
 
 
 def sections():
-    """By module: each entry's signature and summary."""
+    """By module: each entry's signature and description."""
     modules = [fg, *(item for name in fg.__all__ if inspect.ismodule(item := getattr(fg, name))), fg.cli]
     return {
         module.__name__: [
@@ -95,9 +99,26 @@ def sections():
 def page():
     parts = [INTRO]
     for module, entries in sections().items():
-        lines = [f"- `{signature}`" + (f"<br>{summary}" if summary else "") for signature, summary in entries]
+        lines = []
+        for signature, (text, meanings) in entries:
+            lines.append(f"- `{signature}`" + (f"<br>{text}" if text else ""))
+            lines += [f"  - `{name}`: {meaning}" for name, meaning in meanings.items()]
         parts.append(f"## {module}\n\n" + "\n".join(lines) + "\n")
     return "\n".join(parts)
+
+
+def unexplained():
+    """The arguments that their docstring's Args section leaves out."""
+    passed_on = set(GeneratorOptions.__annotations__)
+    return [
+        f"{module}.{signature.partition('(')[0]}: {name}"
+        for module, entries in sections().items()
+        for signature, (_, meanings) in entries
+        for name in re.findall(
+            r"(?:^|, )\**([a-z_]\w*)(?==|,|$)", re.sub(r"\(.*?\)", "", signature.partition("(")[2][:-1])
+        )
+        if name not in meanings and not (name in passed_on and "options" in meanings)
+    ]
 
 
 def signatures():
@@ -106,3 +127,4 @@ def signatures():
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    Path(__file__).with_name("public_api.txt").write_text("\n".join([*signatures(), ""]), encoding="utf-8")

@@ -11,3 +11,7 @@ def test_the_public_names_and_signatures_are_pinned():
 
 def test_the_reference_is_current():
     assert public_api.PAGE.read_text(encoding="utf-8") == public_api.page(), "Run python tests/public_api.py"
+
+
+def test_every_argument_is_explained():
+    assert public_api.unexplained() == []

@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import funcgan as fg
+from examples import wgan_gp, wgan_gp_jit
 
 
 def train(recipe, out, *flags):
@@ -68,9 +70,12 @@ def test_dann_predicts_every_target_image(tmp_path):
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 1 + 1797 and "dann" in summary
 
 
-def test_unrolled_gan_counts_modes_beside_the_plain_gan(tmp_path):
+def test_unrolled_gan_counts_modes_beside_the_plain_gan(tmp_path, monkeypatch):
+    counted = mock.Mock(side_effect=[7, 3])
+    monkeypatch.setattr(fg.metrics, "covered_modes", counted)
     summary = train("unrolled-gan", tmp_path, "--steps", 2, "--unroll", 2)
-    assert summary["modes"] == summary["plain_modes"] == 0
+    assert (summary["modes"], summary["plain_modes"]) == (7, 3)
+    assert not torch.equal(*(call.args[0] for call in counted.call_args_list))
     assert {"modes.png", "samples.png"} <= pictures(tmp_path)
 
 
@@ -81,3 +86,17 @@ def test_stylegan2_draws_its_pictures_and_exports(tmp_path):
     fg.cli.main(["export", str(tmp_path)])
     program = torch.export.load(next(tmp_path.rglob("*.pt2"))).module()
     assert program(torch.randn(3, 8), torch.arange(3)).shape == (3, 1, 16, 16)
+
+
+def test_the_spelled_out_wgan_gp_is_the_recipe():
+    nets, batch = [net.double() for net in fg.nets.default_pair((3,), 4, width=8)], torch.randn(8, 3).double()
+    adam = dict.fromkeys(("generator_optimizer", "critic_optimizer"), fg.optim.adam(0.01, (0.5, 0.9)))
+    recipe = fg.recipes.wgan_gp(*nets, (4,), n_critic=1, compile=False, **adam)
+    spelled = wgan_gp.wgan_gp(*nets, 4, n_critic=1, penalty_weight=10.0, lr=0.01, half_life=0, compile=False)
+    fg.testing.assert_trees_close(*(game.step(game.init(), batch) for game in (spelled, recipe)))
+
+
+@pytest.mark.filterwarnings("error::funcgan.errors.FuncganWarning")
+def test_the_bare_update_functions_compile_once_each_and_learn():
+    with fg.testing.max_compiles(2):
+        assert wgan_gp_jit.main(5000) < wgan_gp_jit.main(0) / 10

@@ -13,9 +13,9 @@ SOURCES = sorted(
     path for path in (ROOT / "funcgan").rglob("*.py") if path.parent.name + path.stem != "funcgan__init__"
 )
 LAYERS = [
-    "errors _checks _files",
-    "tree random _packing _collectives _modules _model _latents distributed",
-    "schedules optim losses _inner jacobians penalties",
+    "errors _trees _checks _files",
+    "tree random _packing _collectives _modules _transforms _latents distributed",
+    "schedules optim losses _input_gradients jacobians penalties",
     "_compiler",
     "_engine",
     "data metrics nets augment",
@@ -69,12 +69,12 @@ def test_only_the_public_api_is_used(folder):
 @pytest.mark.parametrize(
     ("api", "home"),
     [
-        (r"\b_pytree", "tree.py"),
-        ("_python_dispatch", "_modules/draws.py"),
+        (r"\b_pytree", "_trees.py"),
+        ("_python_dispatch", "(_modules/torch_patches|_compiler/trace).py"),
         ("_c10d_functional", "_collectives.py"),
-        (r"torch\._C\b", "_inner.py"),
+        (r"torch\._C\b", "(_transforms|_compiler/cpu/cache).py"),
         (r"torch\._subclasses|torch\._decomp|proxy_tensor", "_compiler/trace.py"),
-        (r"torch\._inductor", r"_compiler/(inductor\.py|lowerings/)"),
+        (r"torch\._(inductor|functorch|prims_common)", "_compiler/cpu/"),
     ],
 )
 def test_a_private_torch_api_has_one_home(api, home):

@@ -1,103 +1,264 @@
-"""Picks the compiled program for a call's layouts, builds it on first use, or falls back to eager."""
+"""Picks the program for a call, or builds one, checks it against the eager run, and falls back if it must."""
 
+import contextlib
 import logging
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal
 
-from funcgan._packing import Packed, pack, unpack
+import torch
+from torch import Tensor
+
+from funcgan import _checks, _transforms
+from funcgan._compiler.python_state import Consumed, Watcher
+from funcgan._compiler.trial import Trial
+from funcgan._modules.diagnostics import culprit
+from funcgan._packing import Packed, dense, pack, unpack
 from funcgan.errors import CompileError, FuncganWarning
 
-Program = Callable[..., list[Packed]]
+if TYPE_CHECKING:
+    from funcgan._compiler.program import Program
+
+Mode = bool | Literal["require", "trace", "reduce-overhead"]
+Eager = Callable[[], list[Packed]]
 
 _MAX_PROGRAMS = 16
+_SHORT_LIFE = 10  # Calls. After two programs in a row that served fewer, a third is not worth building.
 _building = threading.RLock()  # Tracing and Inductor keep global state.
+_rehearsing = ContextVar("funcgan_rehearsing", default=False)
 _log = logging.getLogger("funcgan")
 
 
-def _announce(message: str) -> None:
+class Mismatch(CompileError):
+    """A graph did not give what the eager run gave."""
+
+
+class _NotCompiled(Exception):
+    """Ends a rehearsal: running a function eagerly would prepare nothing, and might advance its state."""
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Calls in the block are compiled, but their results are not wanted, nor their effects on Python."""
+    token = _rehearsing.set(True)
+    try:
+        with contextlib.suppress(_NotCompiled):
+            yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def explain(error: BaseException) -> str:
+    """Why compiling failed, in a clause."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        chain.append(cause)
+    for link in reversed(chain):  # The first cause has the frames of the submodule.
+        kind, text = type(link).__name__, str(link)
+        reads = ("_local_scalar_dense", ".numpy() is not supported", "data pointer of")
+        if kind.startswith(("DataDependentOutput", "DynamicOutputShape")) or any(x in text for x in reads):
+            return f"{culprit(link) or 'it'} reads a tensor's value (an `if`, .item() or a boolean mask)"
+        if "InvalidCxxCompiler" in kind or "No working C++ compiler" in text:
+            return "no C++ compiler was found; install g++ or clang, or set CXX"
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+class Compiler:
+    """A policy that several functions share, and the record of what became of them."""
+
+    total_compiles = 0
+
+    def __init__(self, mode: Mode, verify: bool = True) -> None:
+        _checks.one_of("value of compile", mode, (True, False, "require", "trace", "reduce-overhead"))
+        self.mode, self.verify = mode, verify
+        self.compiles, self.seconds = 0, 0.0
+        self.failures: set[str] = set()
+        self._told: set[str] = set()
+
+    def fall_back(self, label: str, error: Exception, outcome: str = "eagerly") -> None:
+        cause = explain(error)
+        if self.mode == "require":
+            raise CompileError(
+                f"Cannot compile {label}: {cause}. Pass compile=False to run eagerly."
+            ) from error
+        self.failures.add(label)
+        if outcome not in self._told:
+            self._told.add(outcome)
+            _log.debug("Compiling %s failed", label, exc_info=error)
+            warnings.warn(
+                f"Cannot compile {label}: {cause}. It runs {outcome}, as will anything else that cannot be "
+                'compiled. Pass compile=False to silence this, or compile="require" to make it an error.',
+                FuncganWarning,
+                stacklevel=2,
+            )
+
+
+def _settings() -> Hashable:
+    """What a kernel is built for, besides its arguments."""
+    return (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
+
+
+class _Variants:
+    """The programs for one layout of arguments, and what building them has shown."""
+
+    def __init__(self) -> None:
+        self.programs: list[Program] = []
+        self.eager = False  # For the calls that no program fits.
+        self.retried, self.short_lives = False, 0
+        self.drifting: set[Any] = set()
+        self.first_numbers: dict[int, Any] = {}
+
+
+class Compiled:
+    """`function`, which returns a tuple of pytrees, as a call on packed arguments.
+
+    `mapped` and `updates` are as in `graph.Signature`. `roots` are objects of the user's that it uses.
+    A function that `communicates` must run exactly once a call on every rank.
+    """
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        label: str,
+        function: Callable[..., Any],
+        *,
+        eager: Callable[..., Any] | None = None,
+        mapped: tuple[bool, ...] = (),
+        updates: bool = False,
+        communicates: bool = False,
+        roots: Sequence[Any] = (),
+    ) -> None:
+        self.compiler, self.label, self.function, self._eager = compiler, label, function, eager or function
+        self.mapped, self.updates, self.communicates, self._roots = mapped, updates, communicates, roots
+        self._variants: dict[Hashable, _Variants] = {}
+        self._built = 0
+
+    def __call__(self, *arguments: Packed, eager: Eager | None = None) -> list[Packed]:
+        """`eager` is the same call on the caller's own objects."""
+        values: list[Any] = []
+        signature: list[Hashable] = [_settings()]
+        for layout, part in arguments:
+            signature.append(layout)
+            values += part
+        variants = self._variants.get(tuple(signature))
+        for program in variants.programs if variants else ():
+            if program.fits(values):
+                if (results := program(values)) is not None:
+                    return results
+                return self._eagerly(arguments, eager)  # It raises the plain error.
+        if not (variants and variants.eager):
+            with _building:
+                variants = variants or _Variants()
+                try:
+                    self._refuse_another(variants, values)
+                except CompileError as error:
+                    self.compiler.fall_back(self.label, error)
+                    variants.eager = True
+                else:
+                    self._variants[tuple(signature)] = variants
+                    return self._first_call(variants, arguments, eager)
+        if _rehearsing.get() and not self.communicates:
+            raise _NotCompiled
+        return self._eagerly(arguments, eager)
+
+    def on_trees(self, *arguments: Any) -> tuple[Any, ...]:
+        return tuple(map(unpack, self(*(dense(pack(argument)) for argument in arguments))))
+
+    def _eagerly(self, arguments: Sequence[Packed], eager: Eager | None) -> list[Packed]:
+        with _transforms.inlined("eager"):
+            return eager() if eager else [dense(pack(x)) for x in self._eager(*map(unpack, arguments))]
+
+    def _refuse_another(self, variants: _Variants, values: list[Any]) -> None:
+        if self._built >= _MAX_PROGRAMS:
+            raise CompileError(f"it has been compiled for {_MAX_PROGRAMS} different shapes or values already")
+        if variants.programs:
+            last = variants.programs[-1]
+            changed = last.conditions.broken()
+            variants.drifting |= changed.keys()
+            # Conditions on flags and whole numbers, such as which phases are due, have few outcomes.
+            if changed or (last.record.reads_floats and not last.record.holds(values)):
+                variants.short_lives = variants.short_lives + 1 if last.calls < _SHORT_LIFE else 0
+            if variants.short_lives > 1:
+                what = repr(next(iter(changed.values()))) if changed else "a float whose value Python reads"
+                raise CompileError(f"{what} keeps changing between calls; pass it as a tensor")
+
+    def _first_call(
+        self, variants: _Variants, arguments: Sequence[Packed], eager: Eager | None
+    ) -> list[Packed]:
+        """The eager run comes first. It raises the user's mistakes in their plain form, and fills caches."""
+        start, rehearsing = time.perf_counter(), _rehearsing.get()
+        tentative = rehearsing or self.communicates
+        roots = [*self._roots, *(fixed for layout, _ in arguments for fixed in layout.fixed)]
+        watcher = Watcher(roots, rehearsal=tentative)
+        trial = Trial(watcher.before.tensors, arguments)
+        expected: list[Packed] = []
+        with (
+            contextlib.suppress(Consumed),
+            trial if tentative else contextlib.nullcontext(),
+            watcher.watching(),
+        ):
+            expected = self._eagerly(arguments, eager)
+
+        def undo() -> None:
+            if tentative:
+                watcher.undo()
+                trial.undo()
+
+        try:
+            watcher.refuse_iterators()
+            from funcgan._compiler.building import Builder  # It imports torch's private tracer.
+
+            builder = Builder(self, arguments, expected, watcher, trial)
+            program, results = builder.build(self._attempts(variants, arguments), variants.drifting)
+        except Exception as error:
+            # A first run may differ from the later ones, as one that initialises a layer does.
+            again = isinstance(error, Mismatch) and not variants.retried and bool(watcher.changes())
+            undo()
+            if again:
+                variants.retried = not rehearsing
+            else:
+                self.compiler.fall_back(self.label, error)
+                variants.eager = True
+            if self.communicates:
+                expected = self._eagerly(arguments, eager)
+            if rehearsing:
+                undo()
+                raise _NotCompiled from None
+            return expected
+        if rehearsing:
+            undo()
+        if program.conditions.hold():
+            variants.programs.append(program)
+            self._built += 1
+            self.compiler.compiles += 1
+            self.compiler.seconds += time.perf_counter() - start
+            Compiler.total_compiles += 1
+        return results
+
+    def _attempts(self, variants: _Variants, arguments: Sequence[Packed]) -> list[set[int]]:
+        """The positions of the numbers to leave free: all, then those that were seen to change, then none."""
+        values = [value for _, part in arguments for value in part]
+        numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
+        variants.first_numbers = variants.first_numbers or numbers
+        changed = {index for index, value in numbers.items() if value != variants.first_numbers[index]}
+        return [set(option) for option in dict.fromkeys(map(frozenset, (numbers, changed, ())))]
+
+
+def announce(label: str) -> None:
     """On stderr, unless the user has set the "funcgan" logger's level."""
+    message = f"compiling {label}; this takes a while the first time, then it is cached"
     if _log.level == logging.NOTSET:
         print(f"funcgan: {message}", file=sys.stderr, flush=True)
     else:
         _log.info(message)
-
-
-class Compiler:
-    """A game's compile policy, and its record of what happened."""
-
-    total_compiles = 0
-
-    def __init__(self, *, enabled: bool, required: bool) -> None:
-        self.enabled, self.required = enabled, required
-        self.compiles, self.seconds = 0, 0.0
-        self.failures: set[str] = set()
-
-    def wrap(
-        self, label: str, traced: Callable[..., Any], eager: Callable[..., Any], mapped: tuple[bool, ...] = ()
-    ) -> Program:
-        """`traced`, from packed arguments to packed results. `mapped` marks arguments to `vmap` over."""
-        programs: dict[tuple[Any, ...], Program] = {}
-
-        def run_eagerly(*arguments: Packed) -> list[Packed]:
-            return [pack(result) for result in eager(*map(unpack, arguments))]
-
-        def call(*arguments: Packed) -> list[Packed]:
-            layouts = tuple([argument[0] for argument in arguments])
-            program = programs.get(layouts)
-            if program is not None:
-                return program(*arguments)
-            with _building:
-                try:
-                    if len(programs) >= _MAX_PROGRAMS:
-                        raise CompileError(f"it has met {_MAX_PROGRAMS} different shapes of state or batch")
-                    program = programs.get(layouts) or self._build(label, traced, arguments, mapped)
-                except Exception as error:
-                    failure = error
-            if program is not None:
-                programs[layouts] = program
-                return program(*arguments)
-            results = run_eagerly(*arguments)  # A mistake of the user's is raised here, in its plain form.
-            self._fall_back(label, failure)
-            programs[layouts] = run_eagerly
-            return results
-
-        return call
-
-    def _build(
-        self,
-        label: str,
-        function: Callable[..., Any],
-        arguments: tuple[Packed, ...],
-        mapped: tuple[bool, ...],
-    ) -> Program:
-        from funcgan._compiler.program import build  # Importing Inductor takes seconds.
-
-        start = time.perf_counter()
-        notice = f"compiling {label}; this takes a while the first time, then it is cached"
-        program = build(function, arguments, mapped, lambda: _announce(notice))
-        self.compiles += 1
-        self.seconds += time.perf_counter() - start
-        Compiler.total_compiles += 1
-        return program
-
-    def _fall_back(self, label: str, error: Exception) -> None:
-        from funcgan._compiler.trace import explain
-
-        cause = explain(error)
-        if self.required:
-            raise CompileError(
-                f"Cannot compile {label}: {cause}. Pass compile=False to run eagerly."
-            ) from error
-        if not self.failures:
-            _log.debug("Compiling %s failed", label, exc_info=error)
-            warnings.warn(
-                f"Cannot compile {label}: {cause}. It runs eagerly, as will any other phase that cannot be "
-                'compiled. Pass compile=False to silence this, or compile="require" to make it an error.',
-                FuncganWarning,
-                stacklevel=5,
-            )
-        self.failures.add(label)

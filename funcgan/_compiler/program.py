@@ -1,132 +1,92 @@
-"""From a function of pytrees to a compiled call on flat lists of tensors."""
+"""A graph's kernel as a call on packed arguments, with the conditions under which it is right."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from funcgan._compiler import cuda_graphs, inductor, passes, trace
-from funcgan._packing import Layout, Packed, pack, unpack
+from funcgan._compiler.graph import Graph, Wiring, values_of
+from funcgan._compiler.numbers import Number
+from funcgan._compiler.places import Place
+from funcgan._compiler.python_state import Conditions
+from funcgan._packing import Packed, unpack
 
-
-def _split(layouts: Sequence[Layout], sizes: Sequence[int], flat: Sequence[Tensor]) -> list[Packed]:
-    remaining = iter(flat)
-    return [
-        (layout, [next(remaining) for _ in range(size)]) for layout, size in zip(layouts, sizes, strict=True)
-    ]
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-def _getter(indices: Sequence[int]) -> Callable[[list[Tensor]], list[Tensor]]:
+def _getter(indices: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
     if len(indices) < 2:
         return lambda values: [values[index] for index in indices]
     get = operator.itemgetter(*indices)
     return lambda values: list(get(values))
 
 
-def _trim(module: fx.GraphModule) -> tuple[list[int], list[int]]:
-    """Drops unused inputs, and outputs that repeat an input or another output.
+def _described(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
-    Gives the inputs that remain, and each old output's place among all the old inputs, then the new outputs.
-    """
-    graph = module.graph
-    placeholders = graph.find_nodes(op="placeholder")
-    places = {node: index for index, node in enumerate(placeholders)}
-    output = graph.output_node()
-    results: Any = output.args[0]
-    sources = [places.setdefault(node, len(places)) for node in results]
-    with graph.inserting_before(output):
-        # Passes may have changed layouts, and the next call takes contiguous tensors on trust.
-        contiguous: Any = {"memory_format": torch.contiguous_format}
-        computed = list(places)[len(placeholders) :]
-        output.args = (
-            [graph.call_function(torch.ops.aten.clone.default, (node,), contiguous) for node in computed],
+
+def _formula(number: Any) -> Callable[[list[Any]], Any]:
+    return number.formula if type(number) is Number else lambda _: number
+
+
+class Program:
+    """Takes the values of all the arguments as one list. It appends the graph's further inputs, then the
+    kernel's results, then the numbers among the results, and picks each result's values from that list."""
+
+    def __init__(self, graph: Graph, kernel: Kernel, wiring: Wiring) -> None:
+        self.calls = 0
+        self._graph, self._kernel, self._checks = graph, kernel, wiring.checks
+        self._autocast = torch.is_autocast_enabled(graph.device.type)
+        count, extra = len(graph.values), len(graph.trace.constants) + len(graph.trace.numbers)
+        computed = len({source for source in wiring.sources if source >= len(graph.inputs)}) + wiring.checks
+        places = [index for index, value in enumerate(graph.values) if isinstance(value, Tensor)]
+        places += range(count, count + extra + computed)
+        self._select = _getter([places[index] for index in wiring.used])
+        self._formulas = [_formula(x) for x in values_of(graph.results) if not isinstance(x, Tensor)]
+        tensors = (places[source] for source in wiring.sources)
+        numbers = iter(range(count + extra + computed, count + extra + computed + len(self._formulas)))
+        *self._collectors, self._stored = (
+            (layout, _getter([next(tensors if isinstance(x, Tensor) else numbers) for x in values]))
+            for layout, values in graph.results
         )
-    graph.eliminate_dead_code()
-    used = [index for index, node in enumerate(placeholders) if node.users]
-    for node in placeholders:
-        if not node.users:
-            graph.erase_node(node)
-    module.recompile()
-    return used, sources
-
-
-def _vectorize(
-    module: fx.GraphModule, inputs: Sequence[Tensor], axes: Sequence[int | None]
-) -> fx.GraphModule:
-    """`vmap` of the traced graph, which holds plain ATen ops whatever the modules did."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    results: Any = module.graph.output_node().args[0]
-
-    def mapped(*flat: Tensor) -> list[Tensor]:
-        outputs = torch.func.vmap(module, in_dims=tuple(axes))(*flat)
-        unchanged = {
-            node: x for node, x, axis in zip(placeholders, flat, axes, strict=True) if axis is not None
+        self._stores = [place.write for place in graph.effects.stores if place.write]
+        watched = graph.effects.conditions()
+        for index, x in enumerate(graph.trace.constants):
+            if index not in graph.trace.literals:
+                watched[index] = Place("a tensor that it closes over", functools.partial(_described, x))
+        watched |= {
+            id(x): Place("the value of a tensor that it closes over", x.tolist) for x in graph.trace.read
         }
-        return [unchanged.get(node, output) for node, output in zip(results, outputs, strict=True)]
+        self.conditions = Conditions(watched)
+        self.record = graph.record
 
-    return trace.record(mapped, inputs)
+    def fits(self, values: list[Any]) -> bool:
+        return self.conditions.hold() and (not self.record.conditions or self.record.holds(values))
+
+    def __call__(self, values: list[Any], *, store: bool = True) -> list[Packed] | None:
+        """The results, or `None` if the arguments hold a value that an eager kernel would refuse."""
+        self.calls += 1
+        values = values + self._graph.extra_inputs(values)
+        if self._autocast:  # Its casts are in the graph already.
+            with torch.autocast(self._graph.device.type, enabled=False):
+                values += self._kernel(self._select(values))
+        else:
+            values += self._kernel(self._select(values))
+        if self._checks and not _passes(values[-1].all() if values[-1].ndim else values[-1]):
+            return None
+        values += [formula(values) for formula in self._formulas]
+        if self._stores and store:
+            layout, collect = self._stored
+            for write, value in zip(self._stores, unpack((layout, collect(values))), strict=True):
+                write(value)
+        return [(layout, collect(values)) for layout, collect in self._collectors]
 
 
-def build(
-    function: Callable[..., Any],
-    arguments: Sequence[Packed],
-    mapped: Sequence[bool],
-    announce: Callable[[], None],
-) -> Callable[..., list[Packed]]:
-    """Compiles `function` for arguments laid out as these. It returns a tuple of pytrees."""
-    inputs = [tensor for _, tensors in arguments for tensor in tensors]
-    axes = [
-        0 if flag else None for flag, (_, tensors) in zip(mapped, arguments, strict=False) for _ in tensors
-    ]
-    members = inputs[axes.index(0)].shape[:1] if mapped else ()
-    layouts, sizes = [layout for layout, _ in arguments], [len(tensors) for _, tensors in arguments]
-    result_layouts: list[Layout] = []
-    result_sizes: list[int] = []
-
-    def flat_function(*flat: Tensor) -> list[Tensor]:
-        outputs = []
-        for result in function(*map(unpack, _split(layouts, sizes, flat))):
-            layout, tensors = pack(result)
-            if mapped:
-                layout = pack(unpack((layout, [t.expand(*members, *t.shape) for t in tensors])))[0]
-            result_layouts.append(layout)
-            result_sizes.append(len(tensors))
-            outputs += tensors
-        return outputs
-
-    solo = [x[0] if axis == 0 else x for x, axis in zip(inputs, axes, strict=True)] if mapped else inputs
-    traced, constants = trace.trace(flat_function, solo)
-    constants = [constant.contiguous() for constant in constants]
-    inputs = [*inputs, *constants]
-
-    def lower() -> tuple[fx.GraphModule, list[int], list[int]]:
-        announce()
-        module = trace.functionalize(traced, [*solo, *constants])
-        passes.run(passes.GENERAL, module)
-        if mapped:
-            module = _vectorize(module, inputs, axes + [None] * len(constants))
-            passes.run(["tidy"], module)
-        passes.run(passes.for_device(inputs[0].device), module)
-        return module, *_trim(module)
-
-    kernel, used, sources = inductor.compile_graph(traced, inputs, (axes, sorted(passes.disabled)), lower)
-    select = _getter(used)
-    if cuda_graphs.wanted(inputs[0].device):
-        kernel = cuda_graphs.replayed(kernel, select(inputs))
-    remaining = iter(sources)
-    collectors = [
-        (layout, _getter([next(remaining) for _ in range(size)]))
-        for layout, size in zip(result_layouts, result_sizes, strict=True)
-    ]
-
-    def program(*arguments: Packed) -> list[Packed]:
-        values: list[Tensor] = []
-        for _, tensors in arguments:
-            values += tensors
-        values += constants
-        values += kernel(select(values))
-        return [(layout, collect(values)) for layout, collect in collectors]
-
-    return program
+def _passes(valid: Tensor) -> bool:
+    if valid.is_cuda:  # Reading it would stall the step. An eager kernel asserts on the device too.
+        torch._assert_async(valid, "A label or an index is out of range; compile=False names it.")  # noqa: SLF001
+        return True
+    return bool(valid)

@@ -4,108 +4,169 @@ Tracing the whole step, backward passes included, is what lets Inductor take a d
 fake tensors, so anything that reads a value raises, and cannot be baked in.
 """
 
-import random
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
-from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
-from funcgan._modules.blame import culprit
+from funcgan._compiler import numbers, value_checks
+from funcgan._modules.torch_patches import DispatchMode
 from funcgan.errors import CompileError
 
 aten = torch.ops.aten
 
 # These write running statistics without declaring it, so a graph would lose the write.
-_UNDECLARED_WRITES = [aten.native_batch_norm, aten.cudnn_batch_norm, aten._native_batch_norm_legit]
+_UNDECLARED_WRITES = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit")
+_READS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__")
+_READERS = {getattr(Tensor, name) for name in _READS}
 
 
-class _DataAssignment(TorchFunctionMode):
-    """`tensor.data = value` is invisible to the tracer. Hand-written spectral norms rely on it."""
+class Trace(NamedTuple):
+    """The graph may write in place. Its inputs are the arguments, then `constants`, then `numbers`."""
+
+    graph: fx.GraphModule
+    constants: list[Tensor]  # Closed over, or made from Python values.
+    literals: set[int]  # The positions of the latter.
+    numbers: list[int]  # As the `numbers.Record` counts its inputs.
+    read: list[Tensor]  # Closed-over tensors whose values Python has read.
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(torch.func.debug_unwrap(tensor), FakeTensor)
+
+
+class _AllFake(FakeTensorMode):
+    """The stock mode runs arithmetic on real tensors for real, and so reads and writes closed-over ones."""
+
+    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op not in self.lift_fns and args and type(args[0]) in (Tensor, torch.nn.Parameter):
+            args = (self.fake_tensor_converter.from_real_tensor(self, args[0]), *args[1:])
+        return super().dispatch(op, types, args, kwargs)
+
+
+class _Unseen(TorchFunctionMode):
+    """Handles the calls that never reach the dispatcher, and so the tracer."""
+
+    def __init__(self, read: list[Tensor]) -> None:
+        super().__init__()
+        self._read = read
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            # Hand-written spectral norms rely on this one.
             if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
                 raise CompileError("an assignment to .data changes a tensor's shape or dtype")
             args[0].data.copy_(args[1].detach())
             return None
-        return function(*args, **(kwargs or {}))
+        if function in (torch.tensor, torch.as_tensor) and args and type(args[0]) is numbers.Number:
+            return numbers.Number.__torch_function__(function, types, args, kwargs)
+        if function in _READERS and not is_fake(args[0]):
+            self._read.append(args[0])
+            with _disable_current_modes():
+                return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.one_hot:
+            value_checks.mark_range([*args, *(kwargs or {}).values()][0], result.shape[-1])
+        return result
+
+
+class _OnDevice(DispatchMode):
+    """Makes on `device` what a graph would make on the host and copy over."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs = (
+                kwargs | {"device": self._device} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
+            )
+        return op(*args, **kwargs)
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> fx.GraphModule:
     """The graph of `function(*inputs)`. Each input gets its own placeholder, even if it is given twice."""
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
-        fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs]
+    with torch.inference_mode(False), _AllFake(allow_non_fake_inputs=True):
+        fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
         return make_fx(lambda *flat: function(*flat), _allow_non_fake_inputs=True, **options)(*fakes)
 
 
-def _host_random_state() -> tuple[Any, ...]:
-    legacy: Any = np.random.get_state()
-    return random.getstate(), legacy[1].tobytes(), legacy[2:]
-
-
-def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
-    """The graph of `function`, which may write in place, and the tensors it closes over: its last inputs."""
-    before = _host_random_state()
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Trace:
+    read: list[Tensor] = []
+    grad_enabled = torch.is_grad_enabled()
 
     def run(*flat: Tensor) -> Any:
-        with _DataAssignment(), torch.autocast(flat[0].device.type, enabled=False):
+        with torch.set_grad_enabled(grad_enabled), _Unseen(read):
             return function(*flat)
 
-    with torch.inference_mode(False):
-        graph = record(run, inputs, decomposition_table=get_decompositions(_UNDECLARED_WRITES))
-    if _host_random_state() != before:
-        raise CompileError(
-            "it draws from Python's or NumPy's random generator, and a graph would repeat that one draw; "
-            "use torch.rand or ctx.key()"
-        )
-    return graph, _lift_constants(graph)
-
-
-def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
-    """As inputs, closed-over tensors are read afresh on each call, as they are in eager."""
+    table = get_decompositions([getattr(aten, name) for name in _UNDECLARED_WRITES])
+    module = record(run, inputs, decomposition_table=table)
     graph = module.graph
-    lifted: dict[int, tuple[fx.Node, Tensor]] = {}
-    last = graph.find_nodes(op="placeholder")[-1]
-    for node in graph.find_nodes(op="get_attr"):
-        value = getattr(module, node.target)
-        if id(value) not in lifted:
-            with graph.inserting_after(last):
-                last = graph.placeholder(f"constant_{len(lifted)}")
-            lifted[id(value)] = (last, value.detach())
-        node.replace_all_uses_with(lifted[id(value)][0])
-        graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+    # As inputs, closed-over tensors are read afresh on each call, as they are in eager.
+    constants = _lift(
+        graph, graph.find_nodes(op="get_attr"), functools.partial(_attribute, module), "constant"
+    )
+    marks = graph.find_nodes(op="call_function", target=numbers.OP)
+    indices = _lift(graph, marks, lambda node: node.args[0], "number")
+    fresh = graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default)
+    for node in fresh:
         node.target = aten.clone.default
+    made = {node.args[0] for node in fresh}
     module.recompile()
-    return [value for _, value in lifted.values()]
+    literals = {index for index, node in enumerate(constants) if node in made}
+    return Trace(module, list(constants.values()), literals, list(indices.values()), read)
 
 
-def functionalize(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """The same graph with no in-place op, so that passes may move and merge its nodes."""
-    result = record(torch.func.functionalize(module), inputs)
+def _attribute(module: fx.GraphModule, node: fx.Node) -> Tensor:
+    value = getattr(module, str(node.target))
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or is_fake(value):
+        raise CompileError(f"it uses a {type(value).__name__} that a graph cannot take as an input")
+    return value
+
+
+def _lift(
+    graph: fx.Graph, nodes: Sequence[fx.Node], source: Callable[[fx.Node], Any], name: str
+) -> dict[fx.Node, Any]:
+    """Replaces `nodes` by new, last placeholders: one for each distinct source."""
+    placeholders: dict[Any, fx.Node] = {}
+    for node in nodes:
+        value = source(node)  # A tensor is hashed by its identity.
+        if value not in placeholders:
+            with graph.inserting_before(next(other for other in graph.nodes if other.op != "placeholder")):
+                placeholders[value] = graph.placeholder(f"{name}_{len(placeholders)}")
+        node.replace_all_uses_with(placeholders[value])
+        graph.erase_node(node)
+    return {node: value for value, node in placeholders.items()}
+
+
+def functionalize(
+    module: fx.GraphModule, inputs: Sequence[Tensor], device: torch.device | None
+) -> fx.GraphModule:
+    """The same graph with no in-place op, so that passes may move and merge its nodes.
+
+    With `device`, all of it runs there.
+    """
+
+    def run(*flat: Tensor) -> Any:
+        if device is None:
+            return torch.func.functionalize(module)(*flat)
+        with _OnDevice(device):
+            return torch.func.functionalize(module)(*flat)
+
+    with torch.no_grad():
+        result = record(run, inputs)
     if result.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        raise CompileError("it writes to its batch, or to a tensor outside the state; make that a buffer")
+        raise CompileError(
+            "it writes to an argument, or to a tensor outside the state; return the new value, or make it "
+            "a buffer"
+        )
     return result
-
-
-def explain(error: BaseException) -> str:
-    """Why compiling failed, in a clause."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None:
-        chain.append(cause)
-    data_dependent = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-    for link in reversed(chain):  # The first cause has the frames of the submodule.
-        if isinstance(link, data_dependent) or "_local_scalar_dense" in str(link):
-            place = culprit(link) or "the loss"
-            return f"{place} reads a tensor's value (an `if`, .item() or a boolean mask)"
-        if "InvalidCxxCompiler" in type(link).__name__ or "No working C++ compiler" in str(link):
-            return "no C++ compiler was found; install g++ or clang, or set CXX"
-    lines = str(error).strip().splitlines()
-    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,24 +1,21 @@
 """What a loss is handed: nets as plain callables, keys, variables and a log."""
 
-import copy
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _collectives, _inner, optim, random, tree
-from funcgan._engine.parts import Losses, LossFunction, Rules, names
-from funcgan._engine.state import State
-from funcgan._modules.half import Fp32Statistics, widen
-from funcgan._modules.norms import PlainNorms
+from funcgan import _checks, _collectives, _input_gradients, _transforms, optim, random, tree
+from funcgan._engine.evaluation import Evaluation
+from funcgan._engine.spec import Batch, LossFunction, names
+from funcgan._modules.layers import PlainNorms
 from funcgan.errors import InputError
 
 
-class _Net:
+class BoundNet:
     """Calls a net, or through attribute access one of its methods or submodules."""
 
     def __init__(self, call: Callable[..., Any], method: str = "") -> None:
@@ -27,217 +24,172 @@ class _Net:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._method, args, kwargs)
 
-    def __getattr__(self, name: str) -> "_Net":
+    def __getattr__(self, name: str) -> "BoundNet":
         if name.startswith("_"):
             raise AttributeError(name)
-        return _Net(self._call, f"{self._method}.{name}".lstrip("."))
+        return BoundNet(self._call, f"{self._method}.{name}".lstrip("."))
 
 
 class Context:
     """One evaluation of one loss. The engine makes it."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        state: State,
-        step: Tensor,
-        key: Tensor,
-        players: Sequence[str],
-        scope: _inner.Scope,
-    ) -> None:
-        self._rules, self._state, self._step, self._scope = rules, state, step, scope
-        self._key, self._draws = key, itertools.count()
-        self._learning = {net for player in players for net in names(rules.players[player].nets)}
-        self._params: dict[str, dict[str, Tensor]] = {}
-        self._buffers = dict(state.buffers)
-        self._optimizers = dict(state.optimizers)
-        self._variables = dict(state.variables)
-        self._logs: dict[str, Tensor] = {}
-        scope.buffers.append(self._buffers)
+    def __init__(self, evaluation: Evaluation) -> None:
+        self._run = evaluation
 
     @property
     def step(self) -> Tensor:
         """The number of steps before this one, as an int64 scalar on the device."""
-        return self._step
+        return self._run.step
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the parameters."""
-        return tree.leaves(self._state.params)[0].dtype
+        return next(x.dtype for net in self._run.state.params.values() for x in net.values())
 
-    def net(self, name: str, *, training: bool | None = None) -> Any:
+    def net(self, name: str, *, training: bool | None = None) -> BoundNet:
         """The net as a callable. `ctx.net("generator").mapping(z)` calls a submodule or method.
 
-        A player's net runs in training mode and a frozen one in eval mode, unless `training` says otherwise.
         Every call advances a player's buffers; a frozen net's never change.
+
+        Args:
+            name: As in the game's `nets`.
+            training: Its mode. By default, training for a player's net and eval for a frozen one.
         """
-        self._own_params(name)  # Now, outside any transform or no_grad block that the net is called in.
-        owned = self._rules.owner(name) is not None
-        return _Net(functools.partial(self._call, name, owned if training is None else training, owned))
+        self._run.params_of(name)  # Now, outside any transform or no_grad block that the net is called in.
+        return BoundNet(functools.partial(self._run.call, name, training))
 
     def params(self, name: str) -> dict[str, Tensor]:
-        """The net's parameters, for a loss that uses them directly."""
-        return dict(self._own_params(name))
+        """The net's parameters, for a loss that uses them directly.
+
+        Args:
+            name: As in the game's `nets`.
+        """
+        return dict(self._run.params_of(name))
 
     def key(self) -> Tensor:
         """A fresh key. It differs by step, phase, micro-batch, rank and call."""
-        return random.fold_in(self._key, next(self._draws))
+        return random.fold_in(self._run.key, next(self._run.draws))
 
     def normal(self, *shape: int) -> Tensor:
-        """Fresh standard normal noise, in the parameters' dtype."""
+        """Fresh standard normal noise, in the parameters' dtype.
+
+        Args:
+            shape: Its sizes.
+        """
         return random.normal(self.key(), shape, self.dtype)
 
     def uniform(self, *shape: int) -> Tensor:
-        """Fresh noise on [0, 1), in the parameters' dtype."""
+        """Fresh noise on [0, 1), in the parameters' dtype.
+
+        Args:
+            shape: Its sizes.
+        """
         return random.uniform(self.key(), shape, self.dtype)
 
     def variable(self, name: str) -> Tensor:
-        """A variable's value, or its schedule's at this step."""
-        _checks.one_of("variable", name, [*self._variables, *self._rules.schedules])
-        if name in self._variables:
-            return self._variables[name]
-        return torch.as_tensor(self._rules.schedules[name](self._step), device=self._step.device).to(
-            self.dtype
-        )
+        """A variable's value, or its schedule's at this step.
+
+        Args:
+            name: As in the game's `variables`.
+        """
+        _checks.one_of("variable", name, self._run.spec.variables)
+        schedule = self._run.spec.variables[name]
+        if not callable(schedule):
+            return self._run.variables[name]
+        return torch.as_tensor(schedule(self.step), device=self.step.device).to(self.dtype)
 
     def set(self, name: str, value: Tensor) -> None:
-        """Gives a variable its next value. That of several ranks or micro-batches is their mean."""
-        _checks.one_of("variable to set", name, self._variables)
-        old = self._variables[name]
-        value = self._tensor(value)
+        """Gives a variable its next value. That of several ranks or micro-batches is their mean.
+
+        Args:
+            name: A variable that is not on a schedule.
+            value: Of the variable's shape. No gradient flows through it.
+        """
+        _checks.one_of("variable to set", name, self._run.variables)
+        old, value = self._run.variables[name], self._own_copy(value)
         if value.shape != old.shape:
             raise InputError(f"Variable {name!r} has shape {tuple(old.shape)}, not {tuple(value.shape)}.")
-        self._variables[name] = value.to(old.dtype)
+        self._run.variables[name] = value.to(old.dtype)
 
     def log(self, **values: Tensor) -> None:
-        """Puts scalars in the step's `info`, as `"phase/name"`."""
+        """Puts scalars in the step's `info`.
+
+        Args:
+            values: By name. Each appears as `"phase/name"`.
+        """
         for name, value in values.items():
-            value = self._tensor(value)
+            value = self._own_copy(value)
             if value.numel() != 1:
                 raise InputError(f"Logged {name!r} has shape {tuple(value.shape)}. Log a scalar: its mean().")
-            self._logs[name] = value.reshape(()).to(self.dtype)
+            self._run.logs[name] = value.reshape(()).to(self.dtype)
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of all elements, over all ranks."""
-        ranks = self._rules.world_size
+        """The mean of all elements, over all ranks.
+
+        Args:
+            values: This rank's share.
+        """
+        ranks = self._run.spec.world_size
         return values.mean() if ranks == 1 else _collectives.total(values.mean()) / ranks
 
     def ahead(
         self,
         loss: LossFunction,
-        batch: Any,
+        batch: Batch,
         players: str | Sequence[str],
         *,
         steps: int = 1,
         differentiable: bool = True,
     ) -> "Context":
-        """The context after `players` take `steps` simultaneous steps on `loss`, with their own optimisers.
+        """The context after some trial steps, taken with the players' own optimisers.
 
-        A loss computed there has a gradient for today's parameters. It flows through the updates (unrolling)
-        or, with `differentiable=False`, takes them as constants (extragradient). The trial steps' buffers,
-        variables and logs are dropped; what is logged, set or run on the result counts as this context's.
+        A loss computed there has a gradient for today's parameters. The trial steps' buffers, variables and
+        logs are dropped; what is logged, set or run on the result counts as this context's.
+
+        Args:
+            loss: What the trial steps descend, in the form of a phase's loss.
+            batch: What that loss is given.
+            players: Those who step, simultaneously.
+            steps: How many steps they take.
+            differentiable: Whether gradients flow through the updates (unrolling), or take them as
+                constants (extragradient).
         """
         _checks.whole("steps", steps, least=0)
         for player in names(players):
-            _checks.one_of("player", player, self._rules.players)
-        for net in self._rules.models:
-            self._own_params(net)
-        future = copy.copy(self)
-        future._params, future._optimizers = dict(self._params), dict(self._optimizers)
+            _checks.one_of("player", player, self._run.spec.players)
+        future = self._run.future()
         for _ in range(steps):
-            future._advance(loss, batch, names(players), differentiable)
-        return future
+            _advance(future, loss, batch, names(players), differentiable)
+        return Context(future)
 
-    def _advance(
-        self, loss: LossFunction, batch: Any, players: tuple[str, ...], differentiable: bool
-    ) -> None:
-        trial = copy.copy(self)
-        trial._buffers, trial._variables, trial._logs = dict(self._buffers), dict(self._variables), {}
-        trial._params = dict(self._params)
-        self._scope.buffers.append(trial._buffers)
-        for player in players:
-            for net, trained in self._rules.trained(player, self._own_params).items():
-                # New nodes, so that each gradient is a partial derivative at this step alone.
-                trial._params[net] = self._params[net] | tree.map(_inner.watched, trained)
-        with PlainNorms() if differentiable else nullcontext():
-            losses = loss(trial, batch)
-        found = trial._gradients(losses, players, self._scope.scale, create_graph=differentiable, last=False)
-        found = self._scope.unscale(found)
-        if self._rules.world_size > 1:
-            found = tree.map(lambda total: total / self._rules.world_size, _collectives.total_tree(found))
-        for player, gradients in found.items():
-            params = self._rules.trained(player, self._own_params)
-            with torch.set_grad_enabled(differentiable):
-                update = self._rules.players[player].optimizer.update
-                updates, self._optimizers[player] = update(gradients, self._optimizers[player], params)
-            for net, moved in optim.apply_updates(params, updates).items():
-                self._params[net] = self._params[net] | moved
+    def _own_copy(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return _transforms.constant(value.clone())
+        return self.step.new_full((), value, dtype=self.dtype)
 
-    def _gradients(
-        self, losses: Losses, players: Sequence[str], scale: Tensor | None, *, create_graph: bool, last: bool
-    ) -> dict[str, Any]:
-        """Each player's gradient of its own loss times `scale`; `None` where the loss does not reach."""
-        _check_losses(losses, players)
-        result = {}
-        for position, (player, loss) in enumerate(losses.items(), 1):
-            params = self._rules.trained(player, self._own_params)
-            found: Sequence[Tensor | None] = ()
-            if loss.requires_grad:
-                found = torch.autograd.grad(
-                    loss if scale is None else loss * scale,
-                    tree.leaves(params),
-                    retain_graph=not last or position < len(losses),
-                    create_graph=create_graph,
-                    allow_unused=True,
-                )
-            if all(gradient is None for gradient in found):
-                raise InputError(
-                    f"The loss of player {player!r} does not depend on its nets {list(params)}. Call them "
-                    "through ctx.net(name), with no detach() or no_grad()."
-                )
-            result[player] = tree._unflatten(tree._flatten(params)[1], found)
-        return result
 
-    def _own_params(self, net: str) -> dict[str, Tensor]:
-        """Clones, because some layers write to their parameters; the compiler removes the needless ones."""
-        if net not in self._params:
-            _checks.one_of("net", net, self._rules.models)
-            self._params[net] = {
-                name: param.detach().clone() for name, param in self._state.params[net].items()
-            }
-            if net in self._learning:
-                for name in self._rules.models[net]._trainable:
-                    self._params[net][name].requires_grad_()
-        return self._params[net]
-
-    def _call(self, net: str, training: bool, owned: bool, method: str, args: Any, kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if self._rules.half is not None:
-                stack.enter_context(
-                    torch.autocast(self._step.device.type, self._rules.half, cache_enabled=False)
-                )
-                stack.enter_context(Fp32Statistics())
-            outputs, buffers = self._rules.models[net]._call(
-                self._params[net], self._buffers[net], args, kwargs, training=training, method=method
-            )
-        if owned:
-            self._buffers[net] = buffers
-        return outputs if self._rules.half is None else tree.map(widen, outputs)
-
-    def _tensor(self, value: Tensor | float) -> Tensor:
-        return (
-            value.detach() if isinstance(value, Tensor) else self._step.new_full((), value, dtype=self.dtype)
+def _advance(
+    future: Evaluation, loss: LossFunction, batch: Batch, players: tuple[str, ...], differentiable: bool
+) -> None:
+    spec, scope, trial = future.spec, future.scope, future.trial()
+    keeps_graph = differentiable or _transforms.in_transform()
+    for player in players:
+        for net, trained in spec.trained(player, future.params_of).items():
+            # New nodes, so that each gradient is a partial derivative at this step alone.
+            trial.params[net] = future.params[net] | tree.map(_input_gradients.watched, trained)
+    with PlainNorms() if differentiable else nullcontext():
+        losses = loss(Context(trial), batch)
+    gradients = scope.unscale(
+        trial.gradients(losses, players, scope.scale, create_graph=keeps_graph, last=False)
+    )
+    if spec.world_size > 1:
+        gradients = tree.map(lambda total: total / spec.world_size, _collectives.total_tree(gradients))
+    for player, own in gradients.items():
+        params, update = spec.trained(player, future.params_of), spec.players[player].optimizer.update
+        with torch.set_grad_enabled(keeps_graph):
+            stepped = update(own, future.optimizers[player], params)
+        updates, future.optimizers[player] = (
+            stepped if differentiable else tree.map(_transforms.constant, stepped)
         )
-
-
-def _check_losses(losses: Losses, players: Sequence[str]) -> None:
-    if not isinstance(losses, Mapping):
-        raise InputError(
-            f"A loss must return a dict by player, such as {{{players[0]!r}: loss}}, "
-            f"not a {type(losses).__name__}."
-        )
-    for player, loss in losses.items():
-        _checks.one_of("player in this phase's losses", player, players)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r}"
-            raise InputError(f"The loss of player {player!r} {found}. Return a scalar tensor: its mean().")
+        for net, moved in optim.apply_updates(params, updates).items():
+            future.params[net] = future.params[net] | moved

@@ -1,38 +1,45 @@
 """Nets, players and phases, turned into `init` and a pure `step`."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from funcgan import _checks, _collectives, _inner, optim, random, tree
-from funcgan._compiler import Compiler
-from funcgan._engine import scaling
+from funcgan import _checks, _collectives, _transforms, random, tree
+from funcgan._compiler.dispatch import Compiler, Mode
+from funcgan._engine import averages, loss_scale
 from funcgan._engine.context import Context
-from funcgan._engine.parts import PRECISIONS, Ema, Info, Phase, Player, Rules, names
-from funcgan._engine.runner import Runner, Stage
-from funcgan._engine.stage import EmaStage, PhaseStage
+from funcgan._engine.runner import Runner, member
+from funcgan._engine.spec import Batch, Ema, Info, Phase, Player, Spec
 from funcgan._engine.state import State
 from funcgan._latents import Latents
-from funcgan._model import Model
-from funcgan._modules.draws import KeyedDraws
+from funcgan._modules import model
+from funcgan._modules.net import Net, Tensors
 from funcgan.errors import InputError
 from funcgan.schedules import Hyper
 
 
 class Game:
-    """A training method. Phases run in the order given; a net that no player owns is frozen.
+    """A training method. It can be pickled if its losses can.
 
-    `variables` are numbers or tensors that live in the state, or schedules of the step.
-    `ema` names the nets of which a moving average is kept.
-    `latents` is what the net named "generator" takes; with it the game can `sample`.
-    `check_batch(ctx, batch)` runs eagerly on the first batch of each shape, and raises if it is unfit.
-    `precision` is "fp32" (the modules' own dtype), "bf16" or "fp16".
-    `compile=True` falls back to eager with a warning; `"require"` raises instead.
-    `accumulate` splits each batch into that many micro-batches.
-    `distributed` averages over the default process group, if there is one when the game is made.
+    Args:
+        nets: Modules by name. One that no player owns is frozen.
+        players: Who trains which nets, by name.
+        phases: The updates of a step, in the order in which they run.
+        variables: Numbers or tensors that live in the state, or schedules of the step.
+        ema: The nets of which a moving average is kept, by name.
+        latents: What the net named "generator" takes. With it the game can `sample`.
+        check_batch: `check_batch(ctx, batch)` runs eagerly on the first batch of each shape, and raises if
+            that is unfit.
+        precision: "fp32" (the modules' own dtype), "bf16" or "fp16".
+        compile: As in `jit`: `True`, `"require"`, `"trace"`, `"reduce-overhead"` or `False`.
+        verify: Whether each phase's first compiled results are compared with the eager run's.
+        accumulate: The number of micro-batches that each batch is split into.
+        distributed: Whether to average over the default process group, if there is one when the game is
+            made, or first used after unpickling.
     """
 
     def __init__(
@@ -44,65 +51,71 @@ class Game:
         variables: Mapping[str, Hyper] | None = None,
         ema: Mapping[str, Ema] | None = None,
         latents: Latents | None = None,
-        check_batch: Callable[[Context, Any], None] | None = None,
+        check_batch: Callable[[Context, Batch], None] | None = None,
         precision: str = "fp32",
-        compile: bool | Literal["require"] = True,
+        compile: Mode = True,
+        verify: bool = True,
         accumulate: int = 1,
         distributed: bool = True,
     ) -> None:
-        _checks.one_of("precision", precision, PRECISIONS)
-        _checks.one_of("value of compile", compile, (True, False, "require"))
-        _checks.whole("accumulate", accumulate)
-        variables = variables or {}
-        self._variables = {name: value for name, value in variables.items() if not callable(value)}
-        self._rules = Rules(
-            {name: Model(module, name) for name, module in nets.items()},
+        self._compile, self._verify, self._distributed = compile, verify, distributed
+        self._make_spec = functools.partial(
+            Spec,
+            {name: Net(module, name) for name, module in nets.items()},
             dict(players),
-            {name: value for name, value in variables.items() if callable(value)},
-            PRECISIONS[precision],
-            _collectives.world_size() if distributed else 1,
+            tuple(phases),
+            dict(variables or {}),
+            dict(ema or {}),
+            latents,
+            check_batch,
+            precision,
+            accumulate,
         )
-        self._phases, self._ema, self._check_batch = tuple(phases), dict(ema or {}), check_batch
-        self._precision, self._accumulate, self._latents = precision, accumulate, latents
-        _check_definition(self._rules, self._phases, self._ema)
-        self._compiler = Compiler(enabled=bool(compile), required=compile == "require")
-        movers = [
-            PhaseStage(self._rules, phase, i, accumulate, self._compiler) for i, phase in enumerate(phases)
-        ]
-        self._stages: list[PhaseStage | EmaStage] = [*movers]
-        for net, average in self._ema.items():
-            self._stages.append(EmaStage(net, average, [s for s in movers if net in s.nets], self._compiler))
-        self._runner = self._new_runner(self._stages, lambda state, batch: (state, batch))
+        self._runner  # noqa: B018  # Made now, so that a faulty definition is refused now.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_compile", "_verify", "_distributed", "_make_spec")}
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        spec = self._make_spec(_collectives.world_size() if self._distributed else 1)
+        return Runner(spec, Compiler(self._compile, self._verify))
+
+    @functools.cached_property
+    def _mapped_runner(self) -> Runner:
+        return Runner(self._runner.spec, self._runner.compiler, own_batches=True)
 
     @property
     def compiled(self) -> bool:
         """Whether every phase that has run so far was compiled."""
-        return self._compiler.compiles > 0 and not self._compiler.failures
+        return self._runner.compiler.compiles > 0 and not self._runner.compiler.failures
 
     @property
     def cycle(self) -> int:
         """The number of steps after which the pattern of phases repeats."""
-        return math.lcm(*(phase.every for phase in self._phases))
+        return math.lcm(*(phase.every for phase in self._runner.spec.phases))
 
     @property
     def latents(self) -> Latents | None:
         """What the generator takes, if the game has one."""
-        return self._latents
+        return self._runner.spec.latents
 
     def init(
         self, seed: int = 0, *, weights: Mapping[str, nn.Module | Mapping[str, Tensor]] | None = None
     ) -> State:
         """The first state: copies of the modules' weights, in their dtype, on their device.
 
-        `weights` replaces those of some nets, by a like module or its state dict. `seed` sets the noise.
+        Args:
+            seed: Sets all of the run's noise.
+            weights: Other weights for some nets, by name: each a like module or its state dict.
         """
-        rules, weights = self._rules, weights or {}
+        spec, weights = self._runner.spec, weights or {}
         for net in weights:
-            _checks.one_of("net", net, rules.models)
-        copies = {net: model.init(weights.get(net)) for net, model in rules.models.items()}
-        device, dtype = _placement(copies, self._precision)
+            _checks.one_of("net", net, spec.nets)
+        copies = {net: model.init(weights.get(net)) for net, model in spec.nets.items()}
+        device, dtype = _placement(copies, spec.precision)
         key = random.key(seed, device)
-        if rules.world_size > 1:
+        if spec.world_size > 1:
             copies, key = _collectives.from_first_rank((copies, key))
         params = {net: pair[0] for net, pair in copies.items()}
         buffers = {net: pair[1] for net, pair in copies.items()}
@@ -110,101 +123,145 @@ class Game:
             params=params,
             buffers=buffers,
             optimizers={
-                name: player.optimizer.init(rules.trained(name, params.__getitem__))
-                for name, player in rules.players.items()
+                name: player.optimizer.init(spec.trained(name, params.__getitem__))
+                for name, player in spec.players.items()
             },
             variables={
                 name: torch.as_tensor(
                     value, dtype=None if isinstance(value, Tensor) else dtype, device=device
                 )
-                for name, value in self._variables.items()
+                for name, value in spec.variables.items()
+                if not callable(value)
             },
-            scales={phase.name: scaling.init(device) for phase in self._phases if self._precision == "fp16"},
+            scales={phase.name: loss_scale.init(device) for phase in spec.phases if spec.precision == "fp16"},
             ema={
                 net: {"params": params[net], "buffers": buffers[net], "count": torch.zeros_like(key)}
-                for net in self._ema
+                for net in spec.ema
             },
             key=key,
             step=0,
         )
         return tree.map(lambda leaf: leaf.detach().clone(), state)
 
-    def step(self, state: State, batch: Any) -> tuple[State, Info]:
-        """Runs the phases that are due, all on `batch`: a tensor, or tensors in tuples and dicts.
+    @_transforms.unseen_by_dynamo
+    def step(self, state: State, batch: Batch) -> tuple[State, Info]:
+        """Runs the phases that are due. Gives the new state, and scalars on the device by `"phase/name"`.
 
-        `state` stays valid. `info` maps `"phase/name"` to scalars on the device. The first shape of batch
-        is compiled; others run eagerly, unless given to `prepare`.
+        It is a pure function, and works under `torch.func.grad`, `vmap`, `torch.compile` and `jit`. The first
+        shape of batch is compiled; others run eagerly, unless given to `prepare`.
+
+        Args:
+            state: From `init` or an earlier step. It stays valid.
+            batch: What every phase is given: a tensor, or tensors in tuples, lists and dicts.
         """
+        if _transforms.in_transform() and any(map(_transforms.is_mapped, tree.leaves((state, batch)))):
+            return _transforms.over_members(self._step_members, state, batch)
         return self._runner.step(state, batch)
 
-    def prepare(self, state: State, batch: Any) -> None:
-        """Compiles every phase now, for batches shaped like this one. Nothing is trained."""
+    def prepare(self, state: State, batch: Batch) -> None:
+        """Compiles every phase now. Nothing is trained.
+
+        Args:
+            state: Any state of this game.
+            batch: A batch of the shape to compile for.
+        """
         self._runner.prepare(state, batch)
 
     def set(self, state: State, **values: float | Tensor) -> State:
-        """`state` with other variables, or optimiser settings such as `critic_lr`. Nothing recompiles."""
+        """`state` with other settings. Nothing recompiles.
+
+        Args:
+            state: The state to start from.
+            values: Variables by name, and optimiser settings by player and name, such as `critic_lr`.
+        """
         variables, optimizers = dict(state.variables), dict(state.optimizers)
         places = {name: (variables, name) for name in variables}
-        for player, held in state.optimizers.items():
-            if isinstance(held, dict) and "hyper" in held:
-                optimizers[player] = held | {"hyper": dict(held["hyper"])}
-                places |= {f"{player}_{name}": (optimizers[player]["hyper"], name) for name in held["hyper"]}
+        for player, optimizer in state.optimizers.items():
+            if isinstance(optimizer, dict) and "hyper" in optimizer:
+                optimizers[player] = optimizer | {"hyper": dict(optimizer["hyper"])}
+                places |= {
+                    f"{player}_{name}": (optimizers[player]["hyper"], name) for name in optimizer["hyper"]
+                }
         for name, value in values.items():
             _checks.one_of("setting (one on a schedule cannot be set)", name, places)
             holder, slot = places[name]
             if holder is not variables:
-                optim._check_setting(name, slot, value)
+                _checks.setting(name, slot, value)
             old = holder[slot]
-            holder[slot] = torch.as_tensor(value, dtype=old.dtype, device=old.device).detach().clone()
+            new = torch.as_tensor(value, dtype=old.dtype, device=old.device)
+            holder[slot] = (new if _transforms.in_transform() else new.detach()).clone()
             if holder[slot].shape != old.shape:
                 raise InputError(f"{name} has shape {tuple(old.shape)}, not {tuple(holder[slot].shape)}.")
         return state.replace(variables=variables, optimizers=optimizers)
 
     def module(self, state: State, net: str, *, ema: bool = False) -> nn.Module:
-        """An ordinary module with copies of the net's weights, or of their moving average."""
-        _checks.one_of("net", net, self._rules.models)
+        """An ordinary module with copies of a net's weights.
+
+        Args:
+            state: The state that holds them.
+            net: The net's name.
+            ema: Whether to take their moving average. That module has statistics of its own, and comes in
+                eval mode.
+        """
+        nets = self._runner.spec.nets
+        _checks.one_of("net", net, nets)
         if ema:
             _checks.one_of("net with a moving average", net, state.ema)
-            return self._rules.models[net].module(state.ema[net]["params"], state.ema[net]["buffers"])
-        return self._rules.models[net].module(state.params[net], state.buffers[net])
+            return nets[net].module(*self._averaged(state, net)).eval()
+        return nets[net].module(state.params[net], state.buffers[net])
 
     def sample(self, state: State, count: int, *, seed: int = 0) -> Tensor:
-        """Samples from the generator in eval mode, or from its moving average if one is kept."""
+        """Samples from the generator in eval mode, or from its moving average if one is kept.
+
+        Args:
+            state: The state that holds its weights.
+            count: How many to draw.
+            seed: Sets their latents and noise.
+        """
         _checks.whole("count", count)
-        if self._latents is None or "generator" not in state.params:
+        if self.latents is None or "generator" not in state.params:
             raise InputError(
                 'To sample, a game needs a net named "generator" and latents=funcgan.Latents(shape).'
             )
-        held = state.ema.get("generator") or {
-            name: getattr(state, name)["generator"] for name in ("params", "buffers")
-        }
+        net, live = (
+            self._runner.spec.nets["generator"],
+            (state.params["generator"], state.buffers["generator"]),
+        )
+        net.settings.follow()
+        params, buffers = self._averaged(state, "generator") if "generator" in state.ema else live
         latent_key, noise_key = random.split(random.key(seed, state.key.device))
-        inputs = self._latents.inputs(latent_key, count, tree.leaves(held["params"])[0].dtype)
-        model = self._rules.models["generator"]
+        inputs = self.latents.inputs(latent_key, count, tree.leaves(params)[0].dtype)
         with torch.no_grad():
-            return model.apply(held["params"], held["buffers"], *inputs, key=noise_key, training=False)[0]
+            return model.apply(net, tree.map(torch.clone, params), buffers, inputs, {}, noise_key, False)[0]
 
-    def _new_runner(self, stages: Sequence[Stage], solo: Callable[[State, Any], tuple[State, Any]]) -> Runner:
-        """`solo` gives the state and batch of one run, from those that the stages take."""
+    def _averaged(self, state: State, net: str) -> tuple[Tensors, Tensors]:
+        latents, average = self.latents if net == "generator" else None, state.ema[net]
+        return averages.settled(self._runner.spec.nets[net], average["params"], average["buffers"], latents)
 
-        def check(state: State, batch: Any) -> None:
-            state, batch = solo(state, batch)
-            if state.key.ndim:
-                raise InputError("This state is a sweep's. Use sweep.step, or take one with sweep.member.")
-            if self._check_batch is not None:
-                step = torch.full_like(state.key, state.step)
-                with KeyedDraws(lambda: state.key):
-                    self._check_batch(Context(self._rules, state, step, state.key, (), _inner.Scope()), batch)
-
-        rank = _collectives.rank() if self._rules.world_size > 1 else 0
-        return Runner(stages, check, compile=self._compiler.enabled, rank=rank)
+    def _step_members(self, states: State, batches: Batch) -> tuple[State, Info]:
+        spec = self._runner.spec
+        if _transforms.in_transform() or spec.accumulate > 1 or spec.world_size > 1:
+            return tree.stack([self.step(*member((states, batches), i)) for i in range(len(states.key))])
+        return self._mapped_runner.step(states, batches)
 
 
-def _placement(copies: Any, precision: str) -> tuple[torch.device, torch.dtype]:
+def runner_of(game: Game) -> Runner:
+    """For the rest of the package: the game's definition, its compiler and its stages."""
+    return game._runner  # noqa: SLF001
+
+
+def _placement(
+    copies: dict[str, tuple[Tensors, Tensors]], precision: str
+) -> tuple[torch.device, torch.dtype]:
     devices = {leaf.device for leaf in tree.leaves(copies)}
     if len(devices) > 1:
         raise InputError(
             f"The nets are on {' and '.join(sorted(map(str, devices)))}. Move them to one device."
+        )
+    if any(device.type == "mps" for device in devices):
+        raise InputError(
+            "Apple's MPS device has no float64, in which optimisers and schedules keep their scalars. "
+            "Move the nets to the CPU."
         )
     dtypes = {p.dtype for params, _ in copies.values() for p in params.values() if p.is_floating_point()}
     if len(dtypes) > 1 or (precision != "fp32" and dtypes != {torch.float32}):
@@ -213,34 +270,3 @@ def _placement(copies: Any, precision: str) -> tuple[torch.device, torch.dtype]:
             f"precision={precision!r}. Call .float() on each net: mixed precision keeps fp32 parameters."
         )
     return devices.pop(), dtypes.pop()
-
-
-def _check_definition(rules: Rules, phases: Sequence[Phase], ema: Mapping[str, Ema]) -> None:
-    for name, player in rules.players.items():
-        for net in names(player.nets):
-            _checks.one_of(f"net of player {name!r}:", net, rules.models)
-            if rules.owner(net) != name:
-                raise InputError(
-                    f"Net {net!r} belongs to {rules.owner(net)!r} and {name!r}. Give it one player."
-                )
-        if not any(rules.models[net]._trainable for net in names(player.nets)):
-            raise InputError(f"Player {name!r} has nothing to train. Call requires_grad_(True) on its nets.")
-    titles = [phase.name for phase in phases]
-    if not titles or len(set(titles)) < len(titles):
-        raise InputError(f"A game needs at least one phase, each with a name of its own, not {titles}.")
-    for phase in phases:
-        for name in names(phase.players):
-            _checks.one_of(f"player of phase {phase.name!r}:", name, rules.players)
-    for net, average in ema.items():
-        if not isinstance(average, Ema):
-            raise InputError(f"ema takes a funcgan.Ema(half_life), not {average!r}.")
-        _checks.one_of("trained net to average", net, [net for net in rules.models if rules.owner(net)])
-    # Each net gets its own copy of the weights, which would untie what two nets share.
-    holders: dict[int, str] = {}
-    for net, model in rules.models.items():
-        for name, param in model._template.named_parameters():
-            if rules.owner(net) and param.requires_grad and holders.setdefault(id(param), net) != net:
-                raise InputError(
-                    f"Nets {holders[id(param)]!r} and {net!r} share the parameter {name!r}, and would train "
-                    "separate copies. Make the shared part a net of its own, or pass a copy.deepcopy."
-                )

@@ -2,19 +2,25 @@
 
 import statistics
 import time
-from typing import Any
 
 import torch
 
 from funcgan import _checks
-from funcgan._engine.game import Game
+from funcgan._engine.game import Game, runner_of
+from funcgan._engine.spec import Batch
 from funcgan._engine.state import State
 
 
-def profile(game: Game, state: State, batch: Any, *, repeats: int = 10) -> dict[str, float]:
+def profile(game: Game, state: State, batch: Batch, *, repeats: int = 10) -> dict[str, float]:
     """The median seconds of one run of each phase and moving average. Nothing is trained.
 
     The device is drained before and after each, so queued work is charged to the phase that queued it.
+
+    Args:
+        game: The game to time.
+        state: Any state of it.
+        batch: A batch of the usual shape.
+        repeats: The runs of each phase to take the median of.
     """
     _checks.whole("repeats", repeats)
     device = state.key.device
@@ -24,11 +30,11 @@ def profile(game: Game, state: State, batch: Any, *, repeats: int = 10) -> dict[
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    game.prepare(state, batch)
-    seconds: dict[str, list[float]] = {stage.name: [] for stage in game._stages}
+    calls = runner_of(game).prepare(state, batch)
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats + 1):
-        for stage in game._stages:
+        for name, call in calls.items():
             start = now()
-            state, _info = game._runner.run([stage], state, batch, state.step)
-            seconds[stage.name].append(now() - start)
+            call()
+            seconds[name].append(now() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}

@@ -1,114 +1,200 @@
-"""The host side of a step: which stages are due, and whether this shape of batch is compiled."""
+"""The host side of a step: each stage under the compiler, and which shapes of batch are compiled."""
 
+import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcgan import tree
-from funcgan._engine.parts import Info
-from funcgan._engine.state import State
-from funcgan._packing import Layout, Packed, Slot, pack, unpack
+from funcgan import _collectives, _transforms, _trees, tree
+from funcgan._compiler.dispatch import Compiled, Compiler, rehearsal
+from funcgan._engine.context import Context
+from funcgan._engine.evaluation import Evaluation
+from funcgan._engine.spec import Batch, Info, Spec
+from funcgan._engine.state import State, packed, unpacked_on_demand
+from funcgan._engine.step import Stage, Update, accumulated, stages_of, step
+from funcgan._input_gradients import Scope
+from funcgan._modules.draws import KeyedDraws
+from funcgan._packing import Layout, Packed, Slot, dense, pack, unpack
 from funcgan.errors import FuncganWarning, InputError
-
-Stage = Any  # Has `name`, `due(step)`, `run` and `compiled`.
 
 _STRAY_PATIENCE = 20
 
 
 class _Route(NamedTuple):
     compiled: bool
-    device: torch.device
     shard: Packed
 
 
+def member(stacked: Batch, index: int) -> Batch:
+    return tree.map(lambda leaf: leaf[index], stacked)
+
+
+class _EachMember:
+    """A stage over stacked states, as a plain loop. Compiled, it is `vmap` of the stage's graph."""
+
+    def __init__(self, stage: Stage, own_batches: bool) -> None:
+        self.name, self.due, self._stage, self._own_batches = stage.name, stage.due, stage, own_batches
+
+    def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
+        batches = (member(batch, index) if self._own_batches else batch for index in range(len(state.key)))
+        return tree.stack(
+            [self._stage(member(state, index), own, shard) for index, own in enumerate(batches)]
+        )
+
+
 class Runner:
-    def __init__(
-        self, stages: Sequence[Stage], check: Callable[[State, Any], None], *, compile: bool, rank: int
-    ) -> None:
-        self._stages, self._check, self._compile, self._rank = stages, check, compile, rank
+    """With `own_batches` given, it steps stacked states, on stacked batches if that is true."""
+
+    def __init__(self, spec: Spec, compiler: Compiler, own_batches: bool | None = None) -> None:
+        self.spec, self.compiler, self._own_batches = spec, compiler, own_batches
+        solo = stages_of(spec)
+        self.stages: list[Stage] = (
+            solo if own_batches is None else [_EachMember(x, own_batches) for x in solo]
+        )
+        self._compiled = {
+            stage: self._compile(alone, stage) for alone, stage in zip(solo, self.stages, strict=True)
+        }
         self._routes: dict[Layout, _Route] = {}
-        self._first_of_kind: dict[Any, Layout] = {}
+        self._first_of_kind: dict[object, Layout] = {}
         self._strays = 0  # In a row; -1 once the user has been told.
 
-    def step(self, state: State, batch: Any) -> tuple[State, Info]:
-        step = _checked_state(state).step
-        return self.run([stage for stage in self._stages if stage.due(step)], state, batch, step + 1)
-
-    def prepare(self, state: State, batch: Any) -> None:
-        layout = _pack_batch(batch)[0]
-        route = self._routes.get(layout) or self._route(_checked_state(state), batch, layout)
-        if self._compile:
-            self._routes[layout] = route._replace(compiled=True)
-            self.run(self._stages, state, batch, state.step)
-
-    def run(self, stages: Sequence[Stage], state: State, batch: Any, next_step: int) -> tuple[State, Info]:
+    def step(self, state: State, batch: Batch) -> tuple[State, Info]:
+        state = self._with_settings(state)
+        if _transforms.in_transform() or _transforms.purpose() == "trace":
+            batch = batch if _transforms.in_transform() else tree.map(Tensor.detach, batch)
+            return step(self.stages, state, batch, self._shard(state))
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.step(unpack(dense(pack(state))), batch)
         packed_batch = _pack_batch(batch)
-        compiled, device, shard = self._routes.get(packed_batch[0]) or self._route(
-            state, batch, packed_batch[0]
-        )
-        step = torch.scalar_tensor(state.step, dtype=torch.int64, device=device)
-        info: Info = {}
-        if compiled:
-            self._strays = min(self._strays, 0)
-            packed, packed_step = state._pack(), (shard[0], [step])
-            for stage in stages:
-                packed, logs = stage.compiled(packed, packed_batch, packed_step, shard)
+        compiled, shard = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
+        if not compiled or _transforms.purpose():
+            self._strays += 0 if self._strays < 0 or compiled or not self.compiler.mode else 1
+            self._tell_of_strays()
+            return step(self.stages, state, unpack(packed_batch), unpack(shard))
+        self._strays = min(self._strays, 0)
+        flat, info, now = packed(state), {}, state.step
+        for stage, run in self._compiled.items():
+            if stage.due(now):
+                flat, logs = run(flat, packed_batch, shard)
                 info.update(unpack(logs))
-            return State._lazy(packed, next_step), info
-        self._note_stray()
-        for stage in stages:
-            state, values = stage.run(state, unpack(packed_batch), step, unpack(shard))
-            info.update(values)
-        return state.replace(step=next_step), info
+        return unpacked_on_demand(flat, now + 1), info
 
-    def _route(self, state: State, batch: Any, layout: Layout) -> _Route:
-        """Checks a new shape of batch, and settles how it runs, so that the same inputs keep their bits."""
-        device = state.key.device
-        _check_tensors(batch, device)
-        self._check(state, batch)
-        kind = (layout.structure, *(entry[1:] for entry in layout.entries if isinstance(entry, Slot)))
-        compiled = self._compile and self._first_of_kind.setdefault(kind, layout) is layout
-        shard = torch.scalar_tensor(self._rank, dtype=torch.int64, device=device)
-        return self._routes.setdefault(layout, _Route(compiled, device, pack(shard)))
+    def prepare(self, state: State, batch: Batch) -> dict[str, Callable[[], object]]:
+        """Compiles every stage for this shape of batch, and gives a call that runs each of them."""
+        state, packed_batch = self._with_settings(state), _pack_batch(batch)
+        route = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
+        if not self.compiler.mode:
+            return {
+                x.name: functools.partial(x, state, unpack(packed_batch), unpack(route.shard))
+                for x in self.stages
+            }
+        self._routes[packed_batch[0]] = route._replace(compiled=True)
+        calls = {
+            x.name: functools.partial(run, packed(state), packed_batch, route.shard)
+            for x, run in self._compiled.items()
+        }
+        for call in calls.values():
+            with rehearsal(), torch.inference_mode(False):
+                call()
+        return dict(calls)
 
-    def _note_stray(self) -> None:
-        if self._compile and self._strays >= 0:
-            self._strays += 1
-            if self._strays == _STRAY_PATIENCE:
-                self._strays = -1
-                warnings.warn(
-                    f"The last {_STRAY_PATIENCE} steps ran eagerly: their batches are not of the shape "
-                    "that was compiled. Call game.prepare(state, batch) to compile another shape.",
-                    FuncganWarning,
-                    stacklevel=5,
-                )
-
-
-def _checked_state(state: State) -> State:
-    if not isinstance(state, State):
-        raise InputError(
-            f"Expected a State, got {type(state).__name__}. Start with state = game.init(), "
-            "then call state, info = game.step(state, batch)."
+    def _compile(self, stage: Stage, eager: Stage) -> Callable[..., list[Packed]]:
+        is_phase = isinstance(stage, Update)
+        label = f"phase {stage.name!r}" if is_phase else f"the average {stage.name!r}"
+        compiled = functools.partial(
+            Compiled,
+            self.compiler,
+            communicates=is_phase and self.spec.world_size > 1,
+            roots=[phase.loss for phase in self.spec.phases],
         )
-    return state
+        if self._own_batches is not None:
+            mapped = (True, self._own_batches, False)
+            return compiled(f"the sweep of {label}", stage, eager=eager, mapped=mapped, updates=True)
+        if not isinstance(stage, Update) or self.spec.accumulate == 1:
+            return compiled(label, stage, updates=True)
+        # Micro-batches loop on the host: one graph for them all would take that much longer to compile.
+        outcome = compiled(label, lambda *arguments: (stage.outcome(*arguments),))
+        apply = compiled(f"the update of {label}", stage.apply, updates=True)
+
+        def run(state: Packed, batch: Packed, shard: Packed) -> list[Packed]:
+            trees = map(unpack, (state, batch, shard))
+            total = accumulated(self.spec.accumulate, lambda *given: outcome.on_trees(*given)[0], *trees)
+            return apply(state, dense(pack(total)), shard)
+
+        return run
+
+    def _with_settings(self, state: State) -> State:
+        """`state`, with any scalar buffer that the user has set on their own module since the last step."""
+        if not isinstance(state, State):
+            raise InputError(
+                f"Expected a State, got {type(state).__name__}. Start with state = game.init(), "
+                "then call state, info = game.step(state, batch)."
+            )
+        for name, net in self.spec.nets.items():
+            if _transforms.purpose() != "trace" and net.settings.follow():
+                buffers = state.buffers[name]
+                state = state.replace(
+                    buffers=state.buffers | {name: buffers | net.settings.buffers_set(buffers)}
+                )
+        return state
+
+    def _shard(self, state: State) -> Tensor:
+        rank = _collectives.rank() if self.spec.world_size > 1 else 0
+        return torch.full((), rank, dtype=torch.int64, device=state.key.device)
+
+    def _route(self, state: State, batch: Packed) -> _Route:
+        """Checks a new shape of batch, and settles how it runs, so that the same inputs keep their bits."""
+        layout = batch[0]
+        _check_tensors(batch[1], state.key.device)
+        self._check(state, unpack(batch))
+        kind = (layout.structure, *(slot[1:] for slot in layout.slots if isinstance(slot, Slot)))
+        compiled = bool(self.compiler.mode) and self._first_of_kind.setdefault(kind, layout) is layout
+        return self._routes.setdefault(layout, _Route(compiled, pack(self._shard(state))))
+
+    def _check(self, state: State, batch: Batch) -> None:
+        if self._own_batches is not None:
+            if state.key.ndim != 1:
+                raise InputError(
+                    "A sweep steps stacked states. Start with states = sweep.init([state, ...])."
+                )
+            if self._own_batches and any(leaf.shape[:1] != state.key.shape for leaf in tree.leaves(batch)):
+                raise InputError(
+                    f"With own_batches=True, a batch needs a first axis of {len(state.key)} members."
+                )
+            state, batch = member(state, 0), member(batch, 0) if self._own_batches else batch
+        if state.key.ndim:
+            raise InputError("This state is a sweep's. Use sweep.step, or take one with sweep.member.")
+        if self.spec.check_batch is not None:
+            with KeyedDraws(lambda: state.key):
+                self.spec.check_batch(Context(Evaluation(self.spec, state, state.key, (), Scope())), batch)
+
+    def _tell_of_strays(self) -> None:
+        if self._strays == _STRAY_PATIENCE:
+            self._strays = -1
+            warnings.warn(
+                f"The last {_STRAY_PATIENCE} steps ran eagerly: their batches are not of the shape "
+                "that was compiled. Call game.prepare(state, batch) to compile another shape.",
+                FuncganWarning,
+                stacklevel=5,
+            )
 
 
-def _pack_batch(batch: Any) -> Packed:
+def _pack_batch(batch: Batch) -> Packed:
     if not isinstance(batch, Tensor):
-        for leaf in tree._flatten(batch)[0]:
+        for leaf in _trees.flatten(batch)[0]:
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise InputError(
                     f"A batch holds tensors only, in tuples, lists and dicts; this one has a "
                     f"{type(leaf).__name__}. Convert it with torch.as_tensor, or leave it out."
                 )
-    return pack(batch)
+    return dense(pack(batch))
 
 
-def _check_tensors(batch: Any, device: torch.device) -> None:
-    leaves = tree.leaves(batch)
+def _check_tensors(leaves: list[Tensor], device: torch.device) -> None:
     if leaves and not any(leaf.numel() for leaf in leaves):
         raise InputError(
             f"The batch is empty, with shape {tuple(leaves[0].shape)}. Pass at least one sample."

@@ -5,25 +5,40 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from funcgan import tree
-from funcgan._packing import Packed, pack, unpack
+from funcgan import _trees
+from funcgan._packing import Packed, dense, pack, unpack
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class State:
-    """Made by `Game.init`. A step returns a new one, and shares the tensors that it did not change."""
+    """Made by `Game.init`. A step returns a new one, and shares the tensors that it did not change.
 
-    params: dict[str, dict[str, Tensor]]  # By net, then as named_parameters().
-    buffers: dict[str, dict[str, Tensor]]  # By net, then as named_buffers().
-    optimizers: dict[str, Any]  # By player.
+    Args:
+        params: By net, then as `named_parameters()`.
+        buffers: By net, then as `named_buffers()`.
+        optimizers: Each player's optimiser state.
+        variables: The game's variables, by name.
+        scales: The loss scales of each phase. Empty unless the precision is fp16.
+        ema: For each averaged net, its "params", "buffers" and "count".
+        key: The key from which all of a run's noise follows.
+        step: The number of steps taken. It picks the phases that are due.
+    """
+
+    params: dict[str, dict[str, Tensor]]
+    buffers: dict[str, dict[str, Tensor]]
+    optimizers: dict[str, Any]
     variables: dict[str, Tensor]
-    scales: dict[str, dict[str, Tensor]]  # By phase; empty unless the precision is fp16.
-    ema: dict[str, dict[str, Any]]  # By net: "params", "buffers" and "count".
+    scales: dict[str, dict[str, Tensor]]
+    ema: dict[str, dict[str, Any]]
     key: Tensor
     step: int
 
     def replace(self, **changes: Any) -> "State":
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            changes: New values, by field.
+        """
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
@@ -32,26 +47,27 @@ class State:
     def __reduce__(self) -> tuple[Any, ...]:
         return State, tuple(getattr(self, name) for name in _FIELDS)
 
-    # Between compiled steps a state stays a flat list: building its dicts would cost more than a small step.
-    def _pack(self) -> Packed:
-        return vars(self).get("_packed") or pack(self.replace(step=0))
-
-    @staticmethod
-    def _lazy(packed: Packed, step: int) -> "State":
-        state = object.__new__(State)
-        vars(state).update(_packed=packed, step=step)
-        return state
-
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            packed = vars(self).get("_packed")
-            if packed is not None and name in _FIELDS:
-                for field, value in vars(unpack(packed)).items():
+            flat = vars(self).get("flat")
+            if flat is not None and name in _FIELDS:
+                for field, value in vars(unpack(flat)).items():
                     vars(self).setdefault(field, value)
-                vars(self).pop("_packed", None)
+                vars(self).pop("flat", None)  # The caller may change the dicts that it now holds.
             return object.__getattribute__(self, name)
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(State))
-tree._register(State, _FIELDS)
+_trees.register(State, _FIELDS[:-1], rider="step")
+
+
+# Between compiled steps a state stays a flat list: building its dicts would cost more than a small step.
+def packed(state: State) -> Packed:
+    return vars(state).get("flat") or dense(pack(state))
+
+
+def unpacked_on_demand(flat: Packed, step: int) -> State:
+    state = object.__new__(State)
+    vars(state).update(flat=(flat[0], [*flat[1][:-1], step]), step=step)
+    return state

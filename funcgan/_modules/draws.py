@@ -1,15 +1,17 @@
 """Makes dropout, `torch.randn` and the like draw from a key, and leave the global generator alone."""
 
-import math
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcgan import random
-from funcgan.errors import InputError
+from funcgan import _transforms, random
+from funcgan._modules.torch_patches import DispatchMode, Shared, named_arguments, replaced
+from funcgan.errors import CompileError, InputError
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
@@ -96,31 +98,54 @@ _SAMPLERS: dict[str, Callable[[Tensor, Arguments], Any]] = {
 }
 
 
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports Dynamo, which costs an eager run seconds.
+def plain_key(key: Tensor) -> Tensor:
+    """The key as the dispatcher needs it, beneath any `torch.func` transform."""
+    key = torch.func.debug_unwrap(key)
+    if key.ndim:
+        raise InputError(
+            "Its noise cannot take a key for each member of this vmap. Put vmap directly around game.step, "
+            "or draw the noise with funcgan.random and pass it in."
+        )
+    return key
+
+
+_active: ContextVar["KeyedDraws | None"] = ContextVar("funcgan_draws", default=None)
 
 
 class KeyedDraws(DispatchMode):
     """While active, the n-th random op draws from `fold_in(key(), n)`.
 
-    A dispatch mode, because a function mode misses the dropout inside `MultiheadAttention`.
+    A dispatch mode, because a function mode misses the dropout inside `MultiheadAttention`. Code that seeds
+    a generator, or brings its own, wants that generator's numbers, and gets them.
     """
 
     def __init__(self, key: Callable[[], Tensor]) -> None:
         super().__init__()
         self._key = key
-        self.count = 0
+        self.count, self.seeded, self.has_drawn = 0, False, False
+        self.marks: list[tuple[Tensor, int, bool]] = []  # Generator states that were saved, and ours then.
+
+    def __enter__(self) -> "KeyedDraws":
+        self._stack = ExitStack()
+        self._stack.enter_context(_following_generators())
+        self._stack.callback(_active.reset, _active.set(self))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._stack.close()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
-        name, declared = op.overloadpacket.__name__, op._schema.arguments
-        arguments = {item.name: item.default_value for item in declared}
-        arguments |= {item.name: value for item, value in zip(declared, args, strict=False)} | kwargs
+        name, arguments = op.overloadpacket.__name__, named_arguments(op, args, kwargs)
         if arguments.get("dropout_p") == 0:  # Fused attention is tagged random even without dropout.
+            return op(*args, **kwargs)
+        self.has_drawn = True
+        if self.seeded or arguments.get("generator") is not None:
+            if _transforms.purpose() == "trace":
+                raise CompileError("It seeds a random generator, or draws from one of its own.")
             return op(*args, **kwargs)
         if name.rstrip("_") not in _SAMPLERS:
             raise InputError(
@@ -135,24 +160,72 @@ class KeyedDraws(DispatchMode):
         return drawn.to(arguments["device"] or "cpu") if {"size", "n"} & arguments.keys() else drawn
 
 
+def _seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (draws := _active.get()) is not None:
+        draws.seeded = True
+    return original(*args, **kwargs)
+
+
+def _get_state(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    state = original(*args, **kwargs)
+    if (draws := _active.get()) is not None:
+        draws.marks.append((state, draws.count, draws.seeded))
+    return state
+
+
+def _set_state(original: Callable[..., None], new_state: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Going back to a saved state repeats the keyed draws since, as a block rerun in backward needs."""
+    if (draws := _active.get()) is not None:
+        marks = (mark[1:] for mark in draws.marks if mark[0] is new_state)
+        draws.count, draws.seeded = next(marks, (draws.count, True))
+    if _transforms.purpose() != "trace":  # Nothing has moved the generator, and a fake state cannot be set.
+        original(new_state, *args, **kwargs)
+
+
+_FOLLOWED: dict[str, Callable[..., Any]] = {
+    "manual_seed": _seed,
+    "get_rng_state": _get_state,
+    "set_rng_state": _set_state,
+}
+_following_generators = Shared(
+    lambda: replaced(
+        *(
+            (owner, name, functools.partial(follower, getattr(owner, name)))
+            for owner in (torch, torch.random, torch.cuda)
+            for name, follower in _FOLLOWED.items()
+        ),
+        # torch.manual_seed calls this one, under whatever name it was imported.
+        (torch.cuda, "manual_seed_all", functools.partial(_seed, torch.cuda.manual_seed_all)),
+    )
+)
+
+
 class DrawRouter:
     """Runs a repeatable function under `KeyedDraws`, but spares one that never draws the mode's cost."""
 
     def __init__(self) -> None:
-        self._draws = -math.inf  # The most that a call has drawn; none has run yet.
+        self._draws: bool | None = None  # Whether any call has drawn; none has run yet.
 
     def run(self, function: Callable[[], T], key: Callable[[], Tensor], device: torch.device) -> T:
-        generators = torch.cuda if device.type == "cuda" else torch
         before = None
-        if self._draws == 0:
-            before = generators.get_rng_state()
+        if self._draws is False and _transforms.purpose() != "trace" and not _transforms.in_transform():
+            before = _generator_states(device)
             result = function()
             # A branch that was not taken before may draw after all: then run again, keyed.
-            if before.numpy().tobytes() == generators.get_rng_state().numpy().tobytes():
+            if _bytes(before) == _bytes(_generator_states(device)):
                 return result
+            torch.set_rng_state(before[0])
+            if device.type == "cuda":
+                torch.cuda.set_rng_state(before[1], device)
         with KeyedDraws(key) as mode:
             result = function()
-        if before is not None and mode.count:
-            generators.set_rng_state(before)
-        self._draws = max(self._draws, mode.count)
+        self._draws = bool(self._draws) or mode.has_drawn or before is not None
         return result
+
+
+def _bytes(states: list[Tensor]) -> list[bytes]:
+    return [state.numpy().tobytes() for state in states]
+
+
+def _generator_states(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]

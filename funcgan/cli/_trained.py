@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from funcgan import Latents, Model, data, distributed, random
+from funcgan._engine import averages
 from funcgan._files import JsonObject
+from funcgan._modules.net import Net
 from funcgan.data._load import BUILT_IN, as_begun, earlier_reading
 from funcgan.errors import InputError
 from funcgan.nets import _spec
@@ -46,6 +48,9 @@ class Trained:
         params, buffers = self._model.init()
         self._params = checkpoint.restore(params, where.format("params"))
         self._buffers = checkpoint.restore(buffers, where.format("buffers"))
+        if self.ema:
+            net = Net(self.module())
+            self._params, self._buffers = averages.settled(net, self._params, self._buffers, self.latents)
 
     def module(self) -> nn.Module:
         return self._model.module(self._params, self._buffers)

@@ -1,14 +1,47 @@
 """Adversarial discriminative domain adaptation (Tzeng et al., 2017)."""
 
+import functools
 from typing import Any, Unpack
 
-from torch import Tensor, nn
+from torch import nn
 
-from funcgan import Context, Game, Phase, Player, losses, optim
-from funcgan.recipes._domains import count, domain_scores, pair, run, unpaired
+from funcgan import (
+    Context,
+    Game,
+    Phase,
+    Player,
+    losses,
+    optim,
+)
+from funcgan.recipes._adversaries import Losses
+from funcgan.recipes._domains import (
+    check_adversaries,
+    count,
+    domain_scores,
+    pair,
+    run,
+    unpaired,
+)
 from funcgan.recipes._options import GameOptions, check_names
 
 ADAM = optim.adam(2e-4, (0.5, 0.999))
+_FORM = "(source, target)"
+
+
+def _both_losses(loss: losses.Loss, ctx: Context, batch: Any) -> Losses:
+    """A GAN in which the source's features are real, and the target's are fake."""
+    source, target = pair(batch, _FORM)
+    scores = domain_scores(
+        ctx,
+        run(ctx, "source_encoder", source) if count(source) else None,
+        run(ctx, "encoder", target) if count(target) else None,
+    )
+    critic_loss = {"critic": loss.critic(*scores)}
+    return critic_loss | {"encoder": loss.generator(*scores)} if count(target) else critic_loss
+
+
+def _check(loss: losses.Loss, ctx: Context, batch: Any) -> None:
+    check_adversaries(ctx, loss, pair(batch, _FORM)[1])
 
 
 def adda(
@@ -23,23 +56,20 @@ def adda(
 ) -> Game:
     """Trains the net "encoder" to make target rows look, to the critic, like the source's features.
 
-    A batch is `(source, target)`, of any two sizes. The pretrained `encoder` is frozen as "source_encoder",
-    buffers too; "encoder" starts as its copy, or as `target_encoder`.
-    `losses.non_saturating` is the paper's inverted-label loss, and `losses.minimax` is gradient reversal.
+    A batch is `(source, target)`, of any two sizes.
+
+    Args:
+        encoder: Pretrained on the source. It is frozen as "source_encoder", buffers too.
+        critic: Maps features to a logit that is high for the source.
+        target_encoder: What "encoder" starts as. By default, a copy of `encoder`.
+        loss: `losses.non_saturating` is the paper's inverted-label loss, and `losses.minimax` is gradient
+            reversal.
+        encoder_optimizer: The target encoder's optimiser.
+        critic_optimizer: The critic's optimiser.
+        options: `Game`'s `precision`, `compile`, `verify`, `accumulate` and `distributed`.
     """
     check_names(options)
     loss = unpaired(loss)
-
-    def both_losses(ctx: Context, batch: Any) -> dict[str, Tensor]:
-        source, target = pair(batch, "(source, target)")
-        scores = domain_scores(
-            ctx,
-            run(ctx, "source_encoder", source) if count(source) else None,
-            run(ctx, "encoder", target) if count(target) else None,
-        )
-        found = {"critic": loss.critic(*scores)}
-        return found | {"encoder": loss.generator(*scores)} if count(target) else found
-
     return Game(
         {
             "source_encoder": encoder,
@@ -47,6 +77,7 @@ def adda(
             "critic": critic,
         },
         {"encoder": Player("encoder", encoder_optimizer), "critic": Player("critic", critic_optimizer)},
-        [Phase("both", both_losses, ("encoder", "critic"))],
+        [Phase("both", functools.partial(_both_losses, loss), ("encoder", "critic"))],
+        check_batch=functools.partial(_check, loss),
         **options,
     )

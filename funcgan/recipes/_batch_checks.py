@@ -1,15 +1,30 @@
-"""Checks that a batch is what a generator recipe expects. They run once for each shape."""
+"""Checks that a batch and the nets are what a recipe expects. They run once for each shape of batch."""
 
+import contextlib
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgan import Context, Latents
-from funcgan.errors import InputError
+from funcgan import Context, Latents, losses
+from funcgan.errors import FuncganWarning, InputError
 
 _FAR_OUTSIDE_TANH = 10.0  # Standardised data reaches about 5; raw pixels reach 16 or 255.
-_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy", "Slice")
+_RESHAPES = (
+    "View",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Permute",
+    "Transpose",
+    "Clone",
+    "ToCopy",
+    "Slice",
+    "Select",
+    "UnsafeView",
+    "Mean",
+)
 
 
 def split_labels(batch: Any, classes: int) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -37,11 +52,11 @@ def check_labels(labels: Tensor, count: int, classes: int) -> None:
         )
 
 
-def _ends_in_tanh(outputs: Tensor) -> bool:
+def _ends_in(activation: str, outputs: Tensor) -> bool:
     node = outputs.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
-    return node is not None and node.name().startswith("Tanh")
+    return node is not None and node.name().startswith(activation)
 
 
 def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ...], latents: Latents) -> None:
@@ -69,8 +84,46 @@ def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ..
             "Reshape or resize the data to match; images are (N, C, H, W)."
         )
     values = real.detach().float().cpu().numpy()
-    if _ends_in_tanh(fake) and abs(values).max() > _FAR_OUTSIDE_TANH:
+    if _ends_in("Tanh", fake) and abs(values).max() > _FAR_OUTSIDE_TANH:
         raise InputError(
             f"The batch runs from {values.min():g} to {values.max():g}, but the generator ends in tanh "
             "and makes -1 to 1. Scale the data to [-1, 1]: for 0..255 pixels, batch / 127.5 - 1."
         )
+
+
+def warn_of_sigmoid(ctx: Context, loss: losses.Loss, inputs: Tensor, *labels: Tensor) -> None:
+    if not loss.takes_logits or not inputs.is_floating_point():
+        return
+    with contextlib.suppress(InputError), torch.enable_grad():  # The step itself reports a critic that fails.
+        scores = ctx.net("critic", training=False)(inputs.detach().requires_grad_(), *labels)
+        if isinstance(scores, Tensor) and _ends_in("Sigmoid", scores):
+            warnings.warn(
+                "The critic ends in a sigmoid, but this loss takes logits, so it will barely learn. "
+                "Remove the sigmoid.",
+                FuncganWarning,
+                stacklevel=2,
+            )
+
+
+def warn_of_reversal(ctx: Context, name: str, inputs: Any) -> None:
+    """A net whose output falls along its own gradient has a gradient-reversal layer in it."""
+    if not isinstance(inputs, Tensor) or not inputs.is_floating_point():
+        return
+    net, inputs = ctx.net(name, training=False), inputs.detach().requires_grad_()
+    with contextlib.suppress(InputError, RuntimeError), torch.enable_grad():
+        outputs = net(inputs)
+        if not isinstance(outputs, Tensor):
+            return
+        probe = ctx.normal(*outputs.shape)
+        (gradient,) = torch.autograd.grad((outputs * probe).sum(), inputs)
+        move = gradient * (inputs.detach().norm() / gradient.norm())
+        rises = (
+            ((net(inputs + size * move) - net(inputs - size * move)) * probe).sum() for size in (0.01, 0.05)
+        )
+        if all(rise < 0 for rise in rises):
+            warnings.warn(
+                f"Net {name!r} reverses its gradient, and this recipe flips that sign itself, so the encoder "
+                "will train backwards. Remove the gradient-reversal layer.",
+                FuncganWarning,
+                stacklevel=2,
+            )

@@ -6,12 +6,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from funcgan import Context, Game, Latents, Phase, _checks, losses, optim
+from funcgan import Context, Game, Latents, _checks, losses, optim
 from funcgan.errors import InputError
-from funcgan.recipes._duel import Duel, Losses
+from funcgan.recipes._adversaries import Adversaries, Losses
 from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan.recipes._penalised import PenalisedCritic
 from funcgan.recipes._wgan_gp import ADAM
 from funcgan.schedules import Hyper
+
+
+def _round_trip(pair: Adversaries, ctx: Context, count: int) -> tuple[Tensor, Tensor]:
+    """Fakes, and `latent_weight * |z - E(G(z))|² + cluster_weight * cross_entropy(E(G(z)), cluster)`."""
+    latents, clusters = pair.draw(ctx, count), pair.latents.clusters
+    fake = ctx.net("generator")(latents)
+    encoded = ctx.net("encoder")(fake)
+    encoded = torch.cat(list(encoded), 1) if isinstance(encoded, tuple | list) else encoded
+    if encoded.shape != latents.shape:
+        raise InputError(
+            f"The encoder returns {tuple(encoded.shape)}, but must return {pair.latents.shape[0]} latents "
+            f"and {clusters} logits for each sample: {tuple(latents.shape)}."
+        )
+    latent_error = F.mse_loss(encoded[:, :-clusters], latents[:, :-clusters])
+    cluster_error = F.cross_entropy(encoded[:, -clusters:], latents[:, -clusters:])
+    ctx.log(latent_error=latent_error, cluster_error=cluster_error)
+    return fake, ctx.variable("latent_weight") * latent_error + ctx.variable("cluster_weight") * cluster_error
+
+
+def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
+    real, _ = pair.split(batch)
+    fake, round_trip = _round_trip(pair, ctx, len(real))
+    return {"generator": pair.generator_loss(ctx, real, fake, ()) + round_trip}
+
+
+def _both_losses(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
+    real, _ = pair.split(batch)
+    fake, round_trip = _round_trip(pair, ctx, len(real))
+    critic_loss, *scores = judge.loss(ctx, real, fake, ())
+    return {"generator": pair.loss.generator(*scores) + round_trip, "critic": critic_loss}
 
 
 def cluster_gan(
@@ -33,56 +64,45 @@ def cluster_gan(
     per_sample: bool = False,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
-    """The generator takes normal latents joined to a one-hot cluster; the encoder, which shares its
-    optimiser, returns those latents and the cluster's logits, joined or as a pair.
+    """A GAN whose latents hold a cluster, and an encoder that finds it again in the sample.
 
-    `loss=losses.non_saturating` is the BCE form. With the Wasserstein loss `penalty_weight` defaults to 10
-    and an alternating `n_critic` to 5; otherwise there is no penalty, and `n_critic` is 1.
+    Args:
+        generator: Maps normal latents, joined to a one-hot cluster, to samples.
+        critic: Maps samples to scores, with no sigmoid.
+        encoder: Maps samples to those latents and the cluster's logits, joined or as a pair.
+        latent_shape: The shape of the normal part, such as `(30,)`.
+        clusters: The number of clusters.
+        sigma: The deviation of the normal part.
+        latent_weight: The weight of the encoder's squared error on it.
+        cluster_weight: The weight of the encoder's cross-entropy on the cluster.
+        loss: `losses.wasserstein`, or `losses.non_saturating` for the BCE form.
+        penalty_weight: The gradient penalty's. By default 10 with the Wasserstein loss, and no penalty
+            otherwise.
+        order: "alternating" or "simultaneous".
+        n_critic: The critic's updates to each of the generator's. By default 5 with an alternating
+            Wasserstein loss, and 1 otherwise.
+        generator_optimizer: The optimiser that the generator and the encoder share.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous"))
     _checks.whole("clusters", clusters, least=2)
-    wasserstein = loss is losses.wasserstein
-    n_critic = (5 if wasserstein and order == "alternating" else 1) if n_critic is None else n_critic
+    pair = Adversaries(Latents(latent_shape, sigma=sigma, clusters=clusters), loss, per_sample, options)
+    if n_critic is None:
+        n_critic = 5 if loss.estimates_distance and order == "alternating" else 1
     _checks.whole("n_critic", n_critic)
     if order == "simultaneous" and n_critic != 1:
         raise InputError("order='simultaneous' moves both players on every step, so n_critic must be 1.")
-    penalty_weight = 10.0 if penalty_weight is None and wasserstein else penalty_weight
-    terms = [] if penalty_weight is None else [Penalty("two_sided", penalty_weight)]
-    duel = Duel(Latents(latent_shape, sigma=sigma, clusters=clusters), loss, terms, per_sample, options)
-
-    def generate(ctx: Context, count: int) -> tuple[Tensor, Tensor]:
-        """Fakes, and the loss of the round trip from their latents and back."""
-        latents = duel.draw(ctx, count)
-        fake = ctx.net("generator")(latents)
-        encoded = ctx.net("encoder")(fake)
-        encoded = torch.cat(list(encoded), 1) if isinstance(encoded, tuple | list) else encoded
-        if encoded.shape != latents.shape:
-            raise InputError(
-                f"The encoder returns {tuple(encoded.shape)}, but must return {latent_shape[0]} latents and "
-                f"{clusters} logits for each sample: {tuple(latents.shape)}."
-            )
-        latent_error = F.mse_loss(encoded[:, :-clusters], latents[:, :-clusters])
-        cluster_error = F.cross_entropy(encoded[:, -clusters:], latents[:, -clusters:])
-        ctx.log(latent_error=latent_error, cluster_error=cluster_error)
-        return fake, ctx.variable("latent_weight") * latent_error + ctx.variable(
-            "cluster_weight"
-        ) * cluster_error
-
-    def generator_loss(ctx: Context, batch: Any) -> Losses:
-        real, _ = duel.split(batch)
-        fake, round_trip = generate(ctx, len(real))
-        return {"generator": duel.generator_loss(ctx, real, fake, ()) + round_trip}
-
-    def both_losses(ctx: Context, batch: Any) -> Losses:
-        real, _ = duel.split(batch)
-        fake, round_trip = generate(ctx, len(real))
-        critic_loss, scores = duel.critic_loss(ctx, real, fake, ())
-        return {"generator": loss.generator(*scores) + round_trip, "critic": critic_loss}
-
-    phases = [Phase("both", both_losses, ("generator", "critic"))]
+    penalty_weight = 10.0 if penalty_weight is None and loss.estimates_distance else penalty_weight
+    judge = PenalisedCritic(pair, [] if penalty_weight is None else [Penalty("two_sided", penalty_weight)])
+    phases = [pair.phase("both", _both_losses, judge, players=("generator", "critic"))]
     if order == "alternating":
-        follows = Phase("generator", generator_loss, "generator", every=n_critic, offset=n_critic - 1)
-        phases = [*duel.critic_phases(), follows]
+        phases = [
+            *judge.phases(),
+            pair.phase("generator", _generator_loss, every=n_critic, offset=n_critic - 1),
+        ]
     nets = {"generator": generator, "critic": critic, "encoder": encoder}
-    weights = {"latent_weight": latent_weight, "cluster_weight": cluster_weight}
-    return duel.game(nets, generator_optimizer, critic_optimizer, phases, weights)
+    weights = {"latent_weight": latent_weight, "cluster_weight": cluster_weight, **judge.variables}
+    return pair.game(nets, generator_optimizer, critic_optimizer, phases, weights)

@@ -7,14 +7,18 @@ from torch import Tensor
 
 from funcgan import Context, losses, tree
 from funcgan.errors import InputError
-from funcgan.recipes._batch_checks import check_labels
+from funcgan.recipes._batch_checks import check_labels, warn_of_reversal, warn_of_sigmoid
 
 
 def split_domains(rows: Tensor, is_target: Tensor, labels: Tensor | None = None) -> tuple[Any, Tensor]:
     """A mixed batch as `(source, target)`, or with `labels` as `((source, source_labels), target)`.
 
-    `is_target` has a 0 or 1 for each row. Target rows' labels are dropped. Sizes then differ from step to
-    step, so make the game with `compile=False`.
+    Sizes then differ from step to step, so make the game with `compile=False`.
+
+    Args:
+        rows: Both domains' rows.
+        is_target: A 0 or 1 for each row.
+        labels: One for each row. Target rows' labels are dropped.
     """
     if is_target.shape != rows.shape[:1] or not ((is_target == 0) | (is_target == 1)).all():
         raise InputError(f"is_target needs a 0 (source) or 1 (target) for each of the {len(rows)} rows.")
@@ -47,6 +51,14 @@ def check_labelled(ctx: Context, rows: Any, labels: Tensor) -> None:
     if count(rows):
         logits = run(ctx, "head", run(ctx, "encoder", rows, training=False), training=False)
         check_labels(labels, count(rows), logits.shape[-1])
+
+
+def check_adversaries(ctx: Context, loss: losses.Loss, rows: Any) -> None:
+    if count(rows):
+        features = run(ctx, "encoder", rows, training=False)
+        warn_of_sigmoid(ctx, loss, features)
+        warn_of_reversal(ctx, "encoder", rows)
+        warn_of_reversal(ctx, "critic", features)
 
 
 def domain_scores(ctx: Context, source: Tensor | None, target: Tensor | None) -> tuple[Tensor, Tensor]:

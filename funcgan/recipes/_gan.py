@@ -1,17 +1,32 @@
 """Any loss with any penalties, in any order of updates."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 from torch import nn
 
-from funcgan import Context, Game, Latents, Phase, _checks, losses, optim
+from funcgan import Context, Game, Latents, _checks, losses, optim
 from funcgan.errors import InputError
-from funcgan.recipes._duel import Duel, Losses
+from funcgan.recipes._adversaries import Adversaries, Losses, generator_loss
 from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan.recipes._penalised import PenalisedCritic
 
 _ADAM = optim.adam(2e-4, (0.5, 0.999))
 _BOTH = ("generator", "critic")
+
+
+def _simultaneous(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
+    """Both players' losses, from one forward pass."""
+    real, labels = pair.split(batch)
+    critic_loss, *scores = judge.loss(ctx, real, pair.generate(ctx, len(real), labels), labels)
+    return {"generator": pair.loss.generator(*scores), "critic": critic_loss}
+
+
+def _extragradient(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
+    """The same losses, one trial step ahead."""
+    both = functools.partial(_simultaneous, pair, judge)
+    return both(ctx.ahead(both, batch, _BOTH, differentiable=False), batch)
 
 
 def gan(
@@ -29,35 +44,37 @@ def gan(
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
-    """A step updates the critic, and every `n_critic`-th then updates the generator.
+    """The critic minimises `loss.critic` plus its penalties, and the generator `loss.generator`.
 
-    With `order="simultaneous"` both move at once, from one forward pass. `"extragradient"` takes such a step
-    on trial, and applies the gradients found there to today's parameters.
-    With `classes`, a batch is `(samples, labels)` and both nets take the labels as a second argument.
+    Args:
+        generator: Maps latents to samples.
+        critic: Maps samples to scores, with no sigmoid.
+        latent_shape: The shape of one latent, such as `(64,)`.
+        loss: One of `funcgan.losses`, or your own `Loss`.
+        penalties: Terms of the critic's loss.
+        order: "alternating" updates the critic, then the generator. "simultaneous" moves both at once.
+            "extragradient" takes such a step on trial, and applies the gradients found there to today's
+            parameters.
+        n_critic: The critic's updates to each of the generator's.
+        generator_optimizer: The generator's optimiser.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous", "extragradient"))
     _checks.whole("n_critic", n_critic)
     if order != "alternating" and n_critic != 1:
         raise InputError(f"order={order!r} moves both players on every step, so n_critic must be 1.")
-    duel = Duel(Latents(latent_shape, classes=classes), loss, penalties, per_sample, options)
-
-    def generator_loss(ctx: Context, batch: Any) -> Losses:
-        real, labels = duel.split(batch)
-        return {"generator": duel.generator_loss(ctx, real, duel.generate(ctx, len(real), labels), labels)}
-
-    def both_losses(ctx: Context, batch: Any) -> Losses:
-        real, labels = duel.split(batch)
-        critic_loss, scores = duel.critic_loss(ctx, real, duel.generate(ctx, len(real), labels), labels)
-        return {"generator": loss.generator(*scores), "critic": critic_loss}
-
-    def extrapolated_losses(ctx: Context, batch: Any) -> Losses:
-        return both_losses(ctx.ahead(both_losses, batch, _BOTH, differentiable=False), batch)
-
-    phases = duel.critic_phases()
+    pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)
+    judge = PenalisedCritic(pair, penalties)
+    phases = judge.phases()
     if order == "alternating":
-        phases.append(Phase("generator", generator_loss, "generator", every=n_critic, offset=n_critic - 1))
+        phases.append(pair.phase("generator", generator_loss, every=n_critic, offset=n_critic - 1))
     else:
-        phases[0] = Phase("both", both_losses if order == "simultaneous" else extrapolated_losses, _BOTH)
-    return duel.game(
-        {"generator": generator, "critic": critic}, generator_optimizer, critic_optimizer, phases
-    )
+        phases[0] = pair.phase(
+            "both", _simultaneous if order == "simultaneous" else _extragradient, judge, players=_BOTH
+        )
+    nets = {"generator": generator, "critic": critic}
+    return pair.game(nets, generator_optimizer, judge.corrected(critic_optimizer), phases, judge.variables)

@@ -1,5 +1,6 @@
 """Settings that several recipes take."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypedDict
@@ -8,18 +9,22 @@ from torch import Tensor
 
 from funcgan import Context, Ema, _checks, augment
 from funcgan.errors import InputError
-from funcgan.schedules import Hyper
+from funcgan.schedules import Hyper, Schedule
 
 PENALTY_KINDS = ("two_sided", "one_sided", "r1", "r2", "dragan")
 
 
 @dataclass(frozen=True)
 class Penalty:
-    """A term of the critic's loss, logged as `name`, with its weight in the variable `{name}_weight`.
+    """A term of the critic's loss.
 
-    `kind` is "two_sided" or "one_sided" (WGAN-GP), "r1", "r2", "dragan", or a function
-    `(ctx, critic, real, fake) -> scalar`. With `every` above 1 the penalty is lazy: it gets a phase of its
-    own, its weight is multiplied by `every`, and the critic's optimiser is corrected by `optim.lazy`.
+    Args:
+        kind: "two_sided" or "one_sided" (WGAN-GP), "r1", "r2", "dragan", or a function
+            `(ctx, critic, real, fake)` that gives a scalar.
+        weight: A number or a schedule, kept in the variable `{name}_weight`.
+        every: Above 1, the penalty is lazy: it gets a phase of its own, its weight is multiplied by `every`,
+            and the critic's optimiser is corrected by `optim.lazy`.
+        name: What it is logged as. By default "r1", "r2", "dragan" or "penalty".
     """
 
     kind: str | Callable[[Context, Callable[[Tensor], Tensor], Tensor, Tensor], Tensor]
@@ -39,10 +44,15 @@ class Penalty:
 
 @dataclass(frozen=True)
 class Augment:
-    """Augments all that the critic sees. `strength`, the variable `augment_strength`, is a probability.
+    """Augments all that the critic sees. R1 and R2 are gradients for the image before augmentation.
 
-    With a `target` it adapts (ADA): every `every` steps it rises if the mean sign of the real scores is above
-    `target`, and falls if not, at a pace that would take `ramp_steps` steps from 0 to 1.
+    Args:
+        strength: The probability of each augmentation, kept in the variable `augment_strength`.
+        target: With it the strength adapts (ADA): it rises while the mean sign of the real scores is above
+            this, and falls while it is not.
+        kinds: Which of `augment.KINDS` to use.
+        every: The steps from one adaptation to the next.
+        ramp_steps: The steps that adapting would take from 0 to 1.
     """
 
     strength: float = 0.0
@@ -68,7 +78,8 @@ class GameOptions(TypedDict, total=False):
     """Passed on to `Game` by every recipe."""
 
     precision: str
-    compile: bool | Literal["require"]
+    compile: bool | Literal["require", "trace", "reduce-overhead"]
+    verify: bool
     accumulate: int
     distributed: bool
 
@@ -78,6 +89,14 @@ class GeneratorOptions(GameOptions, total=False):
 
     ema: Ema | None
     augment: Augment | None
+
+
+def halved(value: Hyper) -> Hyper:
+    return functools.partial(_half_of, value) if callable(value) else value / 2
+
+
+def _half_of(schedule: Schedule, step: Tensor) -> Tensor:
+    return schedule(step) / 2
 
 
 def check_names(options: Iterable[str], allowed: type = GameOptions) -> None:

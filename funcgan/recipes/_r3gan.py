@@ -1,15 +1,38 @@
 """R3GAN's objective (Huang et al., 2024)."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import nn
 
-from funcgan import Game, _checks, losses, optim
-from funcgan.recipes._gan import gan
-from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan import Context, Game, Latents, _checks, losses, optim
+from funcgan.recipes._adversaries import Adversaries, Losses
+from funcgan.recipes._options import GeneratorOptions, halved
 from funcgan.schedules import Hyper
 
 _ADAM = optim.adam(2e-4, (0.0, 0.99))
+
+
+def _critic_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
+    """E[softplus(D(fake) - D(real))] + gamma / 2 * (E|∇D(real)|² + E|∇D(fake)|²)."""
+    real, labels = pair.split(batch)
+    fake = pair.generate(ctx, len(real), labels)
+    real_scores, r1 = pair.score_and_slope(ctx, real, labels, pair.view(ctx))
+    fake_scores, r2 = pair.score_and_slope(ctx, fake, labels, pair.view(ctx))
+    pair.observe(ctx, real_scores, fake_scores)
+    ctx.log(r1=r1, r2=r2)
+    ranking = losses.relativistic.critic(real_scores, fake_scores)
+    return {"critic": ranking + ctx.variable("r1_weight") * r1 + ctx.variable("r2_weight") * r2}
+
+
+def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
+    """E[softplus(D(real) - D(fake))]."""
+    real, labels = pair.split(batch)
+    fake = pair.generate(ctx, len(real), labels)
+    return {
+        "generator": losses.relativistic.generator(
+            pair.score(ctx, real, labels), pair.score(ctx, fake, labels)
+        )
+    }
 
 
 def r3gan(
@@ -27,18 +50,24 @@ def r3gan(
     """The relativistic loss plus `gamma / 2 * (R1 + R2)`, on every step.
 
     The paper puts `gamma`, the rate and beta2 on schedules; each of them accepts one.
+
+    Args:
+        generator: Maps latents to samples.
+        critic: Maps samples to scores, with no sigmoid.
+        latent_shape: The shape of one latent, such as `(64,)`.
+        gamma: Twice the weight of each penalty.
+        generator_optimizer: The generator's optimiser.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
     """
     _checks.within("gamma", gamma)
-    weight = (lambda step: gamma(step) / 2) if callable(gamma) else gamma / 2
-    return gan(
-        generator,
-        critic,
-        latent_shape,
-        loss=losses.relativistic,
-        penalties=[Penalty("r1", weight), Penalty("r2", weight)],
-        generator_optimizer=generator_optimizer,
-        critic_optimizer=critic_optimizer,
-        per_sample=per_sample,
-        classes=classes,
-        **options,
+    pair = Adversaries(Latents(latent_shape, classes=classes), losses.relativistic, per_sample, options)
+    phases = [pair.phase("critic", _critic_loss), pair.phase("generator", _generator_loss)]
+    nets, weights = (
+        {"generator": generator, "critic": critic},
+        dict.fromkeys(("r1_weight", "r2_weight"), halved(gamma)),
     )
+    return pair.game(nets, generator_optimizer, critic_optimizer, phases, weights)

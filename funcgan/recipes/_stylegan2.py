@@ -1,16 +1,74 @@
 """StyleGAN2's training (Karras et al., 2020)."""
 
+import functools
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from funcgan import Context, Ema, Game, Latents, Phase, _checks, losses, nets, optim, penalties, random
-from funcgan.recipes._duel import Duel, Labels, Losses
-from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan import (
+    Context,
+    Ema,
+    Game,
+    Latents,
+    _checks,
+    losses,
+    nets,
+    optim,
+    penalties,
+    random,
+)
+from funcgan.recipes._adversaries import Adversaries, Labels, Losses
+from funcgan.recipes._options import GeneratorOptions, Penalty, halved
+from funcgan.recipes._penalised import PenalisedCritic
 from funcgan.schedules import Hyper
 
 _ADAM = optim.adam(2.5e-3, (0.0, 0.99))
+
+
+def _styles(
+    pair: Adversaries, mixing: float, ctx: Context, count: int, labels: Labels, track: bool = False
+) -> Tensor:
+    """(count, layers, size). With probability `mixing`, a second latent takes over at a random layer."""
+    styles = ctx.net("generator").styles(pair.draw(ctx, count), *labels, track=track)
+    layers = styles.shape[1]
+    if not mixing or layers == 1:
+        return styles
+    others = ctx.net("generator").styles(pair.draw(ctx, count), *labels)
+    crossover = random.randint(ctx.key(), (count, 1, 1), 1, layers)
+    crossover = torch.where(random.bernoulli(ctx.key(), (count, 1, 1), mixing), crossover, layers)
+    return torch.where(torch.arange(layers, device=styles.device)[:, None] < crossover, styles, others)
+
+
+def _generate(
+    pair: Adversaries, mixing: float, ctx: Context, count: int, labels: Labels, track: bool = False
+) -> Tensor:
+    return ctx.net("generator").synthesize(_styles(pair, mixing, ctx, count, labels, track))
+
+
+def _generator_loss(pair: Adversaries, mixing: float, ctx: Context, batch: Any) -> Losses:
+    """E[softplus(-D(fake))]."""
+    real, labels = pair.split(batch)
+    fake = _generate(pair, mixing, ctx, len(real), labels, track=True)
+    return {"generator": pair.generator_loss(ctx, real, fake, labels)}
+
+
+def _path_loss(
+    pair: Adversaries, mixing: float, every: int, decay: float, shrink: int, ctx: Context, batch: Any
+) -> Losses:
+    """weight * E[(|Jᵀy| - a)²], for the synthesis's Jacobian J, noise y, and the lengths' running mean a."""
+    real, labels = pair.split(batch)
+    count = max(1, len(real) // shrink)
+    styles = _styles(pair, mixing, ctx, count, tuple(given[:count] for given in labels))
+    noise = ctx.normal(count, *real.shape[1:])
+    lengths = penalties.path_lengths(
+        ctx.net("generator").synthesize, styles, noise, per_sample=pair.per_sample
+    )
+    running_mean = ctx.variable("path_mean").lerp(ctx.mean(lengths.detach()), decay)
+    penalty = penalties.path_length_penalty(lengths, running_mean)
+    ctx.set("path_mean", running_mean)
+    ctx.log(length=lengths.mean(), running_mean=running_mean, penalty=penalty)
+    return {"generator": every * ctx.variable("path_weight") * penalty}
 
 
 def stylegan2(
@@ -34,60 +92,51 @@ def stylegan2(
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
-    """The phases generator, path_length, critic and r1, with R1 weighted by `gamma / 2`.
+    """The phases generator, path_length, critic and r1. A moving average is kept unless `ema=None`.
 
-    The net "generator" is `nets.StyleGenerator(mapping, synthesis)`; give `num_layers` and `style_size` if
-    your own nets have no such attributes. A lazy term is multiplied by its interval, and its player's rate
-    and betas are corrected. An EMA is kept unless `ema=None`.
+    The critic minimises `E[softplus(-D(real)) + softplus(D(fake))] + gamma / 2 * R1`. A lazy term is
+    multiplied by its interval, and its player's rate and betas are corrected. The net "generator" is
+    `nets.StyleGenerator(mapping, synthesis)`.
+
+    Args:
+        mapping: Maps latents to styles.
+        synthesis: Maps a style for each layer to images.
+        critic: Maps samples to scores, with no sigmoid.
+        latent_shape: The shape of one latent, such as `(64,)`.
+        gamma: Twice the weight of R1.
+        r1_every: The steps from one R1 update to the next.
+        path_weight: The weight of the path-length penalty.
+        path_every: The steps from one path-length update to the next.
+        path_decay: How far the running mean of the lengths moves at each of those.
+        path_shrink: The batch for path lengths is this many times smaller.
+        mixing: The probability that a sample mixes two styles.
+        num_layers: The number of styles that `synthesis` takes, if it has no such attribute.
+        style_size: The size of a style, if `mapping` has no such attribute.
+        generator_optimizer: The generator's optimiser.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
     """
     _checks.within("gamma", gamma)
     _checks.within("mixing", mixing, high=1 + 1e-9)
     _checks.whole("path_shrink", path_shrink)
-    r1 = Penalty("r1", (lambda step: gamma(step) / 2) if callable(gamma) else gamma / 2, every=r1_every)
     options.setdefault("ema", Ema())
-    duel = Duel(Latents(latent_shape, classes=classes), losses.non_saturating, [r1], per_sample, options)
-
-    def mixed_styles(ctx: Context, count: int, labels: Labels, track: bool = False) -> Tensor:
-        styles = ctx.net("generator").styles(duel.draw(ctx, count), *labels, track=track)
-        layers = styles.shape[1]
-        if not mixing or layers == 1:
-            return styles
-        others = ctx.net("generator").styles(duel.draw(ctx, count), *labels)
-        crossover = random.randint(ctx.key(), (count, 1, 1), 1, layers)
-        crossover = torch.where(random.bernoulli(ctx.key(), (count, 1, 1), mixing), crossover, layers)
-        return torch.where(torch.arange(layers, device=styles.device)[:, None] < crossover, styles, others)
-
-    def generate(ctx: Context, count: int, labels: Labels, track: bool = False) -> Tensor:
-        return ctx.net("generator").synthesize(mixed_styles(ctx, count, labels, track))
-
-    def generator_loss(ctx: Context, batch: Any) -> Losses:
-        real, labels = duel.split(batch)
-        return {"generator": duel.generator_loss(ctx, real, generate(ctx, len(real), labels, True), labels)}
-
-    def path_loss(ctx: Context, batch: Any) -> Losses:
-        real, labels = duel.split(batch)
-        count = max(1, len(real) // path_shrink)
-        styles = mixed_styles(ctx, count, tuple(given[:count] for given in labels))
-        noise = ctx.normal(count, *real.shape[1:])
-        lengths = penalties.path_lengths(
-            ctx.net("generator").synthesize, styles, noise, per_sample=per_sample
-        )
-        running_mean = ctx.variable("path_mean").lerp(ctx.mean(lengths.detach()), path_decay)
-        penalty = penalties.path_length_penalty(lengths, running_mean)
-        ctx.set("path_mean", running_mean)
-        ctx.log(length=lengths.mean(), running_mean=running_mean, penalty=penalty)
-        return {"generator": path_every * ctx.variable("path_weight") * penalty}
-
+    pair = Adversaries(Latents(latent_shape, classes=classes), losses.non_saturating, per_sample, options)
+    r1 = Penalty("r1", halved(gamma), every=r1_every)
+    judge = PenalisedCritic(pair, [r1], functools.partial(_generate, pair, mixing))
+    path = (mixing, path_every, path_decay, path_shrink)
     phases = [
-        Phase("generator", generator_loss, "generator"),
-        Phase("path_length", path_loss, "generator", every=path_every),
-        *duel.critic_phases(generate),
+        pair.phase("generator", _generator_loss, mixing),
+        pair.phase("path_length", _path_loss, *path, players="generator", every=path_every),
+        *judge.phases(),
     ]
     generator = nets.StyleGenerator(mapping, synthesis, num_layers=num_layers, style_size=style_size)
-    return duel.game(
+    return pair.game(
         {"generator": generator, "critic": critic},
         optim.lazy(generator_optimizer, path_every),
-        critic_optimizer,
+        judge.corrected(critic_optimizer),
         phases,
-        {"path_weight": path_weight, "path_mean": 0.0},
+        {"path_weight": path_weight, "path_mean": 0.0, **judge.variables},
     )

@@ -5,11 +5,30 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from funcgan import Context, Game, Latents, Phase, _checks, losses, optim
-from funcgan.recipes._duel import Duel, Losses
+from funcgan import Context, Game, Latents, _checks, losses, optim
+from funcgan.recipes._adversaries import Adversaries, Losses
 from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan.recipes._penalised import PenalisedCritic
 
 _GENERATOR_ADAM, _CRITIC_ADAM = optim.adam(1e-3, (0.5, 0.999)), optim.adam(1e-4, (0.5, 0.999))
+
+
+def _generator_loss(
+    pair: Adversaries, judge: PenalisedCritic, unroll: int, ctx: Context, batch: Any
+) -> Losses:
+    """The loss against the critic as it will be after `unroll` steps, which depend on the generator."""
+    real, labels = pair.split(batch)
+    fake = pair.generate(ctx, len(real), labels)
+
+    def response(ctx: Context, _: None) -> Losses:
+        return {"critic": judge.loss(ctx, real, fake, labels)[0]}
+
+    future = ctx.ahead(response, None, "critic", steps=unroll)
+    if pair.loss.zero_sum:  # The real samples' term counts: the critic's steps tie it to the generator.
+        return {
+            "generator": -pair.loss.critic(pair.score(future, real, labels), pair.score(future, fake, labels))
+        }
+    return {"generator": pair.generator_loss(future, real, fake, labels)}
 
 
 def unrolled_gan(
@@ -26,26 +45,25 @@ def unrolled_gan(
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
-    """The generator plays the critic as it would be after `unroll` more steps, and differentiates them."""
+    """The generator plays the critic as it would be after some more steps, and differentiates them.
+
+    Args:
+        generator: Maps latents to samples.
+        critic: Maps samples to scores, with no sigmoid.
+        latent_shape: The shape of one latent, such as `(64,)`.
+        unroll: The number of the critic's steps to look ahead.
+        loss: One of `funcgan.losses`, or your own `Loss`.
+        penalties: Terms of the critic's loss.
+        generator_optimizer: The generator's optimiser.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
+    """
     _checks.whole("unroll", unroll, least=0)
-    duel = Duel(Latents(latent_shape, classes=classes), loss, penalties, per_sample, options)
-
-    def generator_loss(ctx: Context, batch: Any) -> Losses:
-        real, labels = duel.split(batch)
-        fake = duel.generate(ctx, len(real), labels)
-
-        def response(ctx: Context, _: None) -> Losses:
-            return {"critic": duel.critic_loss(ctx, real, fake, labels)[0]}
-
-        future = ctx.ahead(response, None, "critic", steps=unroll)
-        # In a zero-sum game the real samples' term counts: the critic's steps tie it to the generator.
-        if loss is losses.minimax or loss is losses.wasserstein:
-            return {
-                "generator": -loss.critic(duel.score(future, real, labels), duel.score(future, fake, labels))
-            }
-        return {"generator": duel.generator_loss(future, real, fake, labels)}
-
-    phases = [*duel.critic_phases(), Phase("generator", generator_loss, "generator")]
-    return duel.game(
-        {"generator": generator, "critic": critic}, generator_optimizer, critic_optimizer, phases
-    )
+    pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)
+    judge = PenalisedCritic(pair, penalties)
+    phases = [*judge.phases(), pair.phase("generator", _generator_loss, judge, unroll)]
+    nets = {"generator": generator, "critic": critic}
+    return pair.game(nets, generator_optimizer, judge.corrected(critic_optimizer), phases, judge.variables)

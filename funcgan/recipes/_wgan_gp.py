@@ -1,15 +1,41 @@
 """WGAN-GP (Gulrajani et al., 2017)."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import nn
 
-from funcgan import Game, losses, optim
-from funcgan.recipes._gan import gan
-from funcgan.recipes._options import GeneratorOptions, Penalty
+from funcgan import Context, Game, Latents, _checks, losses, optim, penalties
+from funcgan.recipes._adversaries import Adversaries, Losses, as_is
+from funcgan.recipes._options import GeneratorOptions
 from funcgan.schedules import Hyper
 
 ADAM = optim.adam(1e-4, (0.5, 0.9))
+
+
+def _critic_loss(pair: Adversaries, one_sided: bool, ctx: Context, batch: Any) -> Losses:
+    """E[D(fake)] - E[D(real)] + weight * E[(|∇D(x)| - 1)²], with x on the lines from real to fake."""
+    real, labels = pair.split(batch)
+    fake = pair.generate(ctx, len(real), labels)
+    real, fake = pair.view(ctx)(real), pair.view(ctx)(fake)
+    real_scores, fake_scores = pair.score(ctx, real, labels, as_is), pair.score(ctx, fake, labels, as_is)
+    pair.observe(ctx, real_scores, fake_scores)
+    penalty = penalties.gradient_penalty(
+        ctx.net("critic"),
+        real,
+        fake,
+        ctx.uniform(len(real)),
+        one_sided=one_sided,
+        args=labels,
+        per_sample=pair.per_sample,
+    )
+    ctx.log(penalty=penalty)
+    return {"critic": fake_scores.mean() - real_scores.mean() + ctx.variable("penalty_weight") * penalty}
+
+
+def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
+    """-E[D(fake)]."""
+    real, labels = pair.split(batch)
+    return {"generator": -pair.score(ctx, pair.generate(ctx, len(real), labels), labels).mean()}
 
 
 def wgan_gp(
@@ -26,17 +52,28 @@ def wgan_gp(
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
-    """A step updates the critic, and every `n_critic`-th then updates the generator."""
-    return gan(
-        generator,
-        critic,
-        latent_shape,
-        loss=losses.wasserstein,
-        penalties=[Penalty("one_sided" if one_sided else "two_sided", penalty_weight)],
-        n_critic=n_critic,
-        generator_optimizer=generator_optimizer,
-        critic_optimizer=critic_optimizer,
-        per_sample=per_sample,
-        classes=classes,
-        **options,
-    )
+    """A step updates the critic, and every `n_critic`-th then updates the generator.
+
+    Args:
+        generator: Maps latents to samples.
+        critic: Maps samples to scores, with no sigmoid.
+        latent_shape: The shape of one latent, such as `(64,)`.
+        n_critic: The critic's updates to each of the generator's.
+        penalty_weight: The weight of the gradient penalty: a number or a schedule.
+        one_sided: Whether only gradients longer than 1 are penalised.
+        generator_optimizer: The generator's optimiser.
+        critic_optimizer: The critic's optimiser.
+        per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
+        classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
+            `distributed`.
+    """
+    _checks.whole("n_critic", n_critic)
+    _checks.within("A penalty's weight", penalty_weight)
+    pair = Adversaries(Latents(latent_shape, classes=classes), losses.wasserstein, per_sample, options)
+    phases = [
+        pair.phase("critic", _critic_loss, one_sided),
+        pair.phase("generator", _generator_loss, every=n_critic, offset=n_critic - 1),
+    ]
+    nets = {"generator": generator, "critic": critic}
+    return pair.game(nets, generator_optimizer, critic_optimizer, phases, {"penalty_weight": penalty_weight})

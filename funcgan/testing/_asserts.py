@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcgan import _checks, tree
-from funcgan._compiler import Compiler
+from funcgan import State, _checks, _trees, tree
+from funcgan._compiler.dispatch import Compiler
 
 
 def _tensors(value: Any) -> dict[str, Tensor]:
@@ -18,6 +18,13 @@ def _tensors(value: Any) -> dict[str, Tensor]:
     if not found:
         raise AssertionError(f"There is no tensor to check in this {type(value).__name__}.")
     return {path or "the tensor": leaf for path, leaf in found.items()}
+
+
+def _named_values(value: Any) -> dict[str, Any]:
+    """With each state's step, which is not a leaf."""
+    states = _trees.named_values(value, whole=State)
+    steps = {f"{path}/step".lstrip("/"): x.step for path, x in states.items() if isinstance(x, State)}
+    return _trees.named_values(value) | steps
 
 
 def assert_trees_close(
@@ -31,10 +38,17 @@ def assert_trees_close(
     """Both hold the same paths, dtypes and plain values, and tensors that are close.
 
     The tolerances default to `torch.testing.assert_close`'s; if one is given, the other is 0.
+
+    Args:
+        actual: A pytree or a state.
+        expected: What it should equal.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN equals NaN.
     """
     if rtol is not None or atol is not None:
         rtol, atol = rtol or 0.0, atol or 0.0
-    ours, theirs = tree._named_values(actual), tree._named_values(expected)
+    ours, theirs = _named_values(actual), _named_values(expected)
     if ours.keys() != theirs.keys():
         raise AssertionError(f"Only one of the trees has {sorted(ours.keys() ^ theirs.keys())}.")
     for path, value in ours.items():
@@ -49,14 +63,23 @@ def assert_trees_close(
 
 
 def assert_shape(value: Any, shape: Sequence[int | None]) -> None:
-    """Every tensor in `value` has `shape`, in which `None` is any size."""
+    """Every tensor in `value` has `shape`, in which `None` is any size.
+
+    Args:
+        value: A pytree or a state.
+        shape: The sizes.
+    """
     for path, leaf in _tensors(value).items():
         if leaf.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, leaf.shape, strict=True)):
             raise AssertionError(f"Expected shape {tuple(shape)}, but {path} has {tuple(leaf.shape)}.")
 
 
 def assert_finite(value: Any) -> None:
-    """No tensor in `value` holds a NaN or an infinity."""
+    """No tensor in `value` holds a NaN or an infinity.
+
+    Args:
+        value: A pytree or a state.
+    """
     if spoiled := [path for path, leaf in _tensors(value).items() if not leaf.isfinite().all()]:
         raise AssertionError(f"Not finite: {', '.join(spoiled)}.")
 
@@ -68,7 +91,13 @@ def _generators() -> list[Any]:
 
 
 def assert_pure(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Two calls give the same bits, and change neither their arguments nor a global random generator."""
+    """Two calls give the same bits, and change neither their arguments nor a global random generator.
+
+    Args:
+        function: The function to call.
+        args: Its arguments.
+        kwargs: Its keyword arguments.
+    """
 
     def snapshot(value: Any) -> Any:
         return tree.map(lambda leaf: leaf.detach().clone(), value)
@@ -88,7 +117,11 @@ def assert_pure(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None
 
 @contextmanager
 def max_compiles(limit: int) -> Iterator[None]:
-    """The block compiles at most `limit` graphs. Each phase and each moving average is one."""
+    """The block compiles at most `limit` graphs. Each phase and each moving average is one.
+
+    Args:
+        limit: The most graphs to allow.
+    """
     _checks.whole("limit", limit, least=0)
     before = Compiler.total_compiles
     yield

@@ -1,18 +1,20 @@
 """Holds a user's module, inside the engine, to plain autograd."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from funcgan import Context, Game, Model, Phase, Player, State, optim, penalties, random, tree
-from funcgan._modules.checkpointing import no_recomputation
+from funcgan import Context, Game, Phase, Player, optim, penalties, random, tree
 from funcgan._modules.draws import KeyedDraws
-from funcgan._modules.switches import plain_attention
-from funcgan._packing import pack, unpack
-from funcgan.errors import InputError
+from funcgan._modules.model import apply
+from funcgan._modules.net import Net
+from funcgan._modules.torch_patches import no_recomputation, plain_attention
+from funcgan.errors import FuncganWarning, InputError
 
 _STEPS, _RATE, _TOLERANCE = 2, 1e-3, 1e-7
 Inputs = tuple[Any, ...]
@@ -20,7 +22,12 @@ Inputs = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Finding:
-    """How one route did. `error` is relative to plain autograd's update; `problem` is why there is none."""
+    """How one route did.
+
+    Args:
+        error: Its error, relative to plain autograd's update.
+        problem: Why it has none.
+    """
 
     error: float | None = None
     problem: str | None = None
@@ -37,7 +44,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class ModuleReport:
-    """What `check_module` found."""
+    """What `check_module` found.
+
+    Args:
+        name: The module's class.
+        eager: The eager step.
+        traced: The graph that would be compiled.
+        per_sample: The penalty with `per_sample=True`.
+        mixes_samples: Whether a sample's output depends on the others.
+        draws_noise: Whether the output depends on the key.
+    """
 
     name: str
     eager: Finding
@@ -79,7 +95,8 @@ def _plain_r1(critic: Callable[..., Tensor], first: Any, *, args: Inputs) -> Ten
 def _loss(net: Any, inputs: Inputs, key: Tensor, r1: Callable[..., Tensor], **form: bool) -> Tensor:
     def critic(*args: Any) -> Tensor:
         # The sine keeps outputs whose sum is constant, such as a norm layer's, from hiding an error.
-        return _rows(net(*tree.map(torch.clone, args)), len(tree.leaves(args)[0])).sin().mean(1)
+        with _Float64():
+            return _rows(net(*tree.map(torch.clone, args)), len(tree.leaves(args)[0])).sin().mean(1)
 
     with KeyedDraws(lambda: key):  # The same noise on every route.
         value = critic(*inputs).mean()
@@ -88,7 +105,7 @@ def _loss(net: Any, inputs: Inputs, key: Tensor, r1: Callable[..., Tensor], **fo
     return value
 
 
-def _plain_steps(model: Model, inputs: Inputs, key: Tensor) -> tuple[Any, Any]:
+def _plain_steps(model: Net, inputs: Inputs, key: Tensor) -> tuple[Any, Any]:
     net = model.module(*model.init())
     if not net.training:
         net.train()
@@ -96,29 +113,9 @@ def _plain_steps(model: Model, inputs: Inputs, key: Tensor) -> tuple[Any, Any]:
     for _ in range(_STEPS):
         optimizer.zero_grad()
         with plain_attention(), no_recomputation():
-            _loss(lambda *args: model._picked(net(*args)), inputs, key, _plain_r1).backward()
+            _loss(lambda *args: model.picked(net(*args)), inputs, key, _plain_r1).backward()
         optimizer.step()
     return tree.map(Tensor.detach, (dict(net.named_parameters()), dict(net.named_buffers())))
-
-
-def _traced_step(game: Game, state: State, batch: Any) -> Callable[[State, Any], tuple[State, Any]]:
-    """The graph that would be compiled, interpreted: Inductor would take many times as long."""
-    from funcgan._compiler import passes, trace
-
-    clock = (torch.zeros_like(state.key), torch.zeros_like(state.key))
-    layout, example = pack((state, batch, *clock))
-
-    def flat(*tensors: Tensor) -> list[Tensor]:
-        return pack(game._stages[0].traced(*unpack((layout, list(tensors))))[0])[1]
-
-    try:
-        graph, constants = trace.trace(flat, example)
-        graph = trace.functionalize(graph, [*example, *constants])
-    except Exception as error:
-        raise InputError(f"{trace.explain(error)}. It would run eagerly.") from error
-    passes.run([*passes.GENERAL, *passes.for_device(state.key.device)], graph)
-    result = pack(state)[0]
-    return lambda state, batch: (unpack((result, graph(*pack((state, batch, *clock))[1], *constants))), {})
 
 
 def _engine_steps(module: nn.Module, inputs: Inputs, key: Tensor, route: str) -> tuple[Any, Any]:
@@ -127,11 +124,14 @@ def _engine_steps(module: nn.Module, inputs: Inputs, key: Tensor, route: str) ->
         return {"module": _loss(net, batch[0], batch[1], penalties.r1, per_sample=per_sample)}
 
     players, phases = {"module": Player("module", optim.sgd(_RATE))}, [Phase("check", loss, "module")]
-    game = Game({"module": module}, players, phases, compile=False, distributed=False)
+    # The traced graph runs op by op: Inductor would take many times as long.
+    mode: Any = "trace" if route == "traced" else False
+    game = Game({"module": module}, players, phases, compile=mode, verify=False, distributed=False)
     state = game.init()
-    step = _traced_step(game, state, (inputs, key)) if route == "traced" else game.step
-    for _ in range(_STEPS):
-        state, _info = step(state, (inputs, key))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Cannot compile", FuncganWarning)
+        for _ in range(_STEPS):
+            state, _info = game.step(state, (inputs, key))
     return state.params["module"], state.buffers["module"]
 
 
@@ -149,7 +149,7 @@ def _gap(first: Tensor, second: Tensor) -> Tensor:
     return torch.where(first == second, 0, first.double() - second.double())  # A mask may hold -inf.
 
 
-def _probe(model: Model, inputs: Inputs, key: Tensor) -> tuple[bool, bool]:
+def _probe(model: Net, inputs: Inputs, key: Tensor) -> tuple[bool, bool]:
     """Whether the first sample's output depends on the other samples, and on the key."""
     params, buffers = model.init()
 
@@ -162,8 +162,11 @@ def _probe(model: Model, inputs: Inputs, key: Tensor) -> tuple[bool, bool]:
     params = tree.map(jitter, params)
 
     def rows(inputs: Inputs, key: Tensor) -> Tensor:
-        with torch.no_grad():
-            return _rows(model.apply(params, buffers, *inputs, key=key)[0], len(tree.leaves(inputs)[0]))
+        with torch.no_grad(), _Float64():
+            return _rows(
+                apply(model, tree.map(torch.clone, params), buffers, inputs, {}, key, True)[0],
+                len(tree.leaves(inputs)[0]),
+            )
 
     base = rows(inputs, key)
     others_changed = tree.map(lambda x: torch.cat([x[:1], jitter(x)[1:]]), inputs)
@@ -171,22 +174,42 @@ def _probe(model: Model, inputs: Inputs, key: Tensor) -> tuple[bool, bool]:
     return mixes, not torch.equal(base, rows(inputs, random.fold_in(key, 0)))
 
 
+class _Float64(TorchFunctionMode):
+    """Reads each float32 that a module asks for, by a cast or for a new tensor, as float64."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        result = (Tensor.double if function is Tensor.float else function)(
+            *map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()}
+        )
+        is_new = getattr(function, "__name__", "") != "__get__" and all(result is not x for x in args)
+        return (
+            result.double()
+            if is_new and isinstance(result, Tensor) and result.dtype == torch.float32
+            else result
+        )
+
+
 def _in_float64(module: nn.Module) -> nn.Module:
-    model = Model(module)
-    return model._wrapped(model.module(*model.init()).double())
+    model = Net(module)
+    return model.picking(model.module(*model.init()).double())
 
 
 def check_module(module: nn.Module, *example_inputs: Any) -> ModuleReport:
     """Trains float64 copies of `module` for two steps under an R1 penalty, and prints how each route did.
 
-    Every example input has a first axis of two or more samples. The penalty is on the first input, if that
-    is floating-point. `module` is not changed.
+    Args:
+        module: The module to check. It is not changed.
+        example_inputs: Its inputs, each with a first axis of two or more samples. The penalty is on the
+            first, if that is floating-point.
     """
     sizes = {leaf.shape[:1] for leaf in tree.leaves(example_inputs)}
     if len(sizes) != 1 or sizes.pop() < (2,):
         raise InputError("check_module needs example inputs that share a first axis of two or more samples.")
     module = _in_float64(module)
-    model = Model(module)
+    model = Net(module)
     inputs = tree.map(lambda x: x.detach().double() if x.is_floating_point() else x, example_inputs)
     key = random.key(0, tree.leaves(inputs)[0].device)
     mixes, draws = _probe(model, inputs, key)
@@ -197,6 +220,10 @@ def check_module(module: nn.Module, *example_inputs: Any) -> ModuleReport:
             found = _engine_steps(module, inputs, key, route)
         except InputError as error:
             return Finding(problem=str(error))
+        except FuncganWarning as warning:
+            return Finding(
+                problem=f"{str(warning).partition(': ')[2].partition('. It runs')[0]}. It would run eagerly."
+            )
         if not expected:
             expected.extend(_plain_steps(model, inputs, key))
         result = Finding(_error(found, expected, model.init()))
@@ -205,6 +232,6 @@ def check_module(module: nn.Module, *example_inputs: Any) -> ModuleReport:
         return result
 
     routes = [finding(route) for route in ("eager", "traced", "per_sample")]
-    report = ModuleReport(type(model._source).__name__, routes[0], routes[1], routes[2], mixes, draws)
+    report = ModuleReport(type(model.source).__name__, routes[0], routes[1], routes[2], mixes, draws)
     print(report)
     return report

@@ -12,6 +12,9 @@ def variants(test: Callable[..., None]) -> Callable[..., None]:
     """Runs `test` with `compile=False`, then with `compile="require"`, to be passed on to a game.
 
     Test runners do not see that argument, so fixtures and parametrisation work as usual.
+
+    Args:
+        test: A test function with an argument named `compile`.
     """
     signature = inspect.signature(test)
     if "compile" not in signature.parameters:

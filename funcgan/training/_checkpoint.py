@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from funcgan import _checks, _collectives, _files, tree
-from funcgan._engine.game import Game
+from funcgan._engine.game import Game, runner_of
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan.errors import DivergedError, InputError
@@ -80,7 +80,10 @@ def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str
         seed: Sets the noise, as in `game.init`.
         nets: The names of the nets to take. By default all.
     """
-    checkpoint, fresh = _processes.on_first(lambda: read(path), game._rules.world_size), game.init(seed)
+    checkpoint, fresh = (
+        _processes.on_first(lambda: read(path), runner_of(game).spec.world_size),
+        game.init(seed),
+    )
     weights = {}
     for net in [nets] if isinstance(nets, str) else fresh.params if nets is None else nets:
         _checks.one_of("net", net, fresh.params)

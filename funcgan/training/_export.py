@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from funcgan import _files, random
-from funcgan._engine.game import Game
+from funcgan._engine.game import Game, runner_of
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan._latents import Latents
-from funcgan._model import pick
+from funcgan._modules.picking import pick
 from funcgan.errors import FuncganWarning, InputError
 from funcgan.training import _checkpoint
 
@@ -36,7 +36,10 @@ def export(game: Game, state: State, folder: PathLike) -> None:
             'To export, a game needs a net named "generator" and latents=funcgan.Latents(shape).'
         )
     ema = "generator" in state.ema
-    module, selector = game.module(state, "generator", ema=ema), game._rules.models["generator"]._selector
+    module, selector = (
+        game.module(state, "generator", ema=ema),
+        runner_of(game).spec.nets["generator"].selector,
+    )
     write(module, game.latents, Path(folder).expanduser(), {"step": state.step, "ema": ema}, selector)
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from funcgan import _checks, _collectives, _files, tree
-from funcgan._engine.game import Game
+from funcgan import _checks, _collectives, _files, _trees, tree
+from funcgan._engine.game import Game, runner_of
 from funcgan._engine.state import State
 from funcgan._files import PathLike
 from funcgan.data import Batches, prefetch
@@ -74,7 +74,7 @@ def fit(
         raise InputError("tensorboard=True needs a folder to write in. Pass out=.")
     if tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("TensorBoard is not installed. Run: pip install tensorboard")
-    ranks = game._rules.world_size
+    ranks = runner_of(game).spec.world_size
     rank = _collectives.rank() if ranks > 1 else 0
     path = None if out is None else Path(out).expanduser()
     say = _say if progress and rank == 0 else lambda message: None
@@ -138,7 +138,7 @@ def fit(
                 mininterval=0.2 if sys.stderr.isatty() else 10.0,
             )
         )
-        window = Window(totals, game._precision == "fp16")
+        window = Window(totals, runner_of(game).spec.precision == "fp16")
         callbacks = callbacks if rank == 0 else ()
         loop = _Loop(game, state, steps, log_every, save_every, window, folder, callbacks, bar, saved)
         with Signals() as signals:
@@ -309,7 +309,7 @@ def _check_arguments(
 
 def _sources(data: Data) -> list[Batches]:
     """The `Batches` in `data`; none if it is an iterable of the user's own."""
-    leaves = tree._flatten(data)[0]
+    leaves = _trees.flatten(data)[0]
     sources = [leaf for leaf in leaves if isinstance(leaf, Batches)]
     if sources and len(sources) < len(leaves):
         raise InputError("data mixes Batches with other things. Make every part a funcgan.data.Batches.")
@@ -339,13 +339,13 @@ def _stream(
     streams = [part.iterate(start, device=device, rank=rank, world_size=ranks) for part in sources]
     if isinstance(data, Batches):
         return streams[0]
-    return _zipped(streams, tree._flatten(data)[1]) if streams else _repeated(data, start, device)
+    return _zipped(streams, _trees.flatten(data)[1]) if streams else _repeated(data, start, device)
 
 
 def _zipped(streams: list[Stream], structure: Any) -> Stream:
     try:
         for parts in zip(*streams, strict=True):
-            yield tree._unflatten(structure, parts)
+            yield structure.unflatten(parts)
     finally:
         for part in streams:
             part.close()

@@ -12,8 +12,8 @@ from pathlib import Path
 from torch import Tensor
 
 from funcgan import _files, tree
-from funcgan._engine.game import Game
-from funcgan._engine.parts import names
+from funcgan._engine.game import Game, runner_of
+from funcgan._engine.spec import names
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, as_json
 from funcgan.errors import FuncganWarning, InputError
@@ -122,7 +122,7 @@ def new_record(
     notes: Mapping[str, object] | None,
 ) -> JsonObject:
     """`digests` has the `data_digest` of each rank."""
-    loss = _resume.loss_name(phase.loss for phase in game._phases)
+    loss = _resume.loss_name(phase.loss for phase in runner_of(game).spec.phases)
     hyper = {
         f"{player}_{name}": value
         for player, optimizer in state.optimizers.items()
@@ -132,7 +132,7 @@ def new_record(
     scalars = {
         name: leaf for name, leaf in tree.named_leaves(state.variables | hyper).items() if not leaf.ndim
     }
-    generator = game._rules.models.get("generator")
+    generator = runner_of(game).spec.nets.get("generator")
     return as_json(
         {
             "settings": settings or {},
@@ -146,10 +146,10 @@ def new_record(
                         "every": phase.every,
                         "offset": phase.offset,
                     }
-                    for order, phase in enumerate(game._phases)
+                    for order, phase in enumerate(runner_of(game).spec.phases)
                 },
-                "precision": game._precision,
-                "ema": {net: dataclasses.asdict(ema) for net, ema in game._ema.items()},
+                "precision": runner_of(game).spec.precision,
+                "ema": {net: dataclasses.asdict(ema) for net, ema in runner_of(game).spec.ema.items()},
                 "latents": game.latents and dataclasses.asdict(game.latents),
                 "seed_key": state.key,
             },
@@ -157,7 +157,7 @@ def new_record(
             "horizon": steps,
             "seen": {"data": sorted(set(filter(None, digests))), "loss": [loss] if loss else []},
             "processes": len(digests),
-            "generator": generator and _spec.describe(generator._template),
+            "generator": generator and _spec.describe(generator.template),
         }
     )
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from funcgan import _files
-from funcgan._engine.parts import Info
-from funcgan._engine.scaling import MIN_SCALE
+from funcgan._engine.loss_scale import MIN_SCALE
+from funcgan._engine.spec import Info
 from funcgan._engine.state import State
 from funcgan._files import JsonObject
 from funcgan.errors import DivergedError

@@ -121,9 +121,8 @@ def loss_name(functions: Iterable[object]) -> str | None:
 
 def _name(loss: losses.Loss) -> str:
     """A loss of the user's own goes by its values on fixed scores, which survive any renaming."""
-    for name in losses.__all__:
-        if getattr(losses, name) is loss:
-            return name
+    if loss.name:
+        return loss.name
     real, fake = torch.linspace(-1.7, 2.3, 8, dtype=torch.float64, device="cpu").view(2, 4)
     with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
         first, again = (

@@ -68,9 +68,9 @@ def test_a_lasting_new_shape_is_pointed_to_prepare():
         for _ in range(45):
             state, _ = game.step(state, batch)
     assert len(caught) == 1
-    before = game._compiler.compiles
+    before = game._runner.compiler.compiles
     game.prepare(state, batch)
-    assert game._compiler.compiles == before + 2
+    assert game._runner.compiler.compiles == before + 2
 
 
 @pytest.mark.parametrize(

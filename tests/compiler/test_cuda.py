@@ -1,79 +1,78 @@
-"""CUDA. The first two tests need no GPU."""
+"""CUDA. tests/cuda_rehearsal takes whole phases through its route with no GPU."""
 
-import subprocess
-import sys
+import json
+import warnings
 
 import pytest
 import torch
 
 import funcgan as fg
-from funcgan._compiler import cuda_graphs
+from funcgan._compiler import cuda_graphs, routes
+from funcgan._engine.game import _placement
+from funcgan.errors import FuncganWarning, InputError
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# Without a GPU, autograd refuses even fake CUDA tensors. So those trace everything but the backward passes,
-# and a dummy accelerator traces whole phases. Both patch torch for good, so each has a process of its own.
-FAKE_DEVICES = {
-    "cuda": """
-torch.autograd.grad = lambda outputs, inputs, *args, **kwargs: [
-    x * 1 for x in ([inputs] if torch.is_tensor(inputs) else inputs)
-]
-""",
-    "dummy": """
-torch.utils.backend_registration._setup_privateuseone_for_python_backend("dummy")
-torch.dummy.get_amp_supported_dtype = lambda: [torch.float16]
-library = torch.library.Library("_", "IMPL")
-library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-torch.autograd.set_multithreading_enabled(False)
-""",
-}
-FAKE_RUN = """
-import funcgan as fg
-from torch._subclasses.fake_tensor import FakeTensorMode
-from funcgan._compiler import trace
-from funcgan._packing import pack, unpack
 
-generator, critic = fg.nets.default_pair((1, 16, 16), 4, width=4)
-options = {"precision": "fp16", "ema": fg.Ema(), "augment": fg.recipes.Augment(target=0.6)}
-game = fg.recipes.wgan_gp(generator, critic, (4,), **options)
-layout, tensors = pack((game.init(), torch.zeros(4, 1, 16, 16), torch.tensor(0), torch.tensor(0)))
-with FakeTensorMode():
-    inputs = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in tensors]
-for stage in game._stages:
-    run = lambda *flat: fg.tree.leaves(stage.traced(*unpack((layout, flat))))
-    graph, constants = trace.trace(run, inputs)
-    values = fg.tree.leaves([node.meta.get("val") for node in graph.graph.nodes])
-    print(stage.name, len(constants), sorted({value.device.type for value in values}))
-"""
+def add_one(tensors):
+    return [tensor + 1 for tensor in tensors]
 
 
-@pytest.mark.parametrize("device", FAKE_DEVICES)
-def test_on_fake_device_tensors_no_phase_touches_the_host(device):
-    if device == "cuda" and torch.version.cuda is None:
-        pytest.skip("needs a CUDA build of torch, but no GPU")
-    code = f"import torch\ndevice = '{device}:0'{FAKE_DEVICES[device]}{FAKE_RUN}"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.splitlines() == [
-        f"{name} 0 ['{device}']" for name in ("critic", "generator", "generator_ema")
-    ]
+def captured(fault=None):
+    """Behaves as torch's CUDA graphs do: a warm-up, then results in memory that each replay reuses."""
+    pool, calls = [], []
+
+    def kernel(inputs):
+        calls.append(None)
+        if fault == "capture" and len(calls) == 2:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        pool[:] = pool or add_one(inputs)
+        for old, new in zip(pool, add_one(inputs), strict=True):
+            old.copy_(new if fault != "replay" or len(calls) < 3 else new * 2)
+        return list(pool)
+
+    return kernel
 
 
-def test_a_replay_never_overwrites_earlier_results(monkeypatch):
-    def capture(kernel, inputs):
-        outputs = kernel(list(inputs))
-        return lambda: [
-            old.copy_(new) for old, new in zip(outputs, kernel(list(inputs)), strict=True)
-        ], outputs
+@pytest.mark.parametrize(("fault", "cause"), [(None, None), ("capture", "capturing"), ("replay", "differs")])
+def test_a_replay_overwrites_no_result_and_a_faulty_one_is_dropped(fault, cause):
+    plain_calls = []
+    step = cuda_graphs.Replay(captured(fault), lambda tensors: plain_calls.append(None) or add_one(tensors))
+    states = [[torch.zeros(2), torch.tensor(0)]]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FuncganWarning)
+        for _ in range(4):
+            states.append(step(states[-1]))
+    assert [[x.tolist() for x in state] for state in states] == [[[i, i], i] for i in range(5)]
+    assert [cause in str(warning.message) for warning in caught] == ([True] if fault else [])
+    assert len(plain_calls) == (4 if fault else 0)
 
-    monkeypatch.setattr(cuda_graphs, "_capture", capture)
-    start = [torch.zeros(2), torch.tensor(0)]
-    step = cuda_graphs.replayed(lambda tensors: [tensor + 1 for tensor in tensors], start)
-    first = step(start)
-    second = step(first)
-    assert [[x.tolist() for x in state] for state in (start, first, second)] == [
-        [[i, i], i] for i in range(3)
-    ]
+
+def test_cuda_graphs_are_used_only_when_asked_for(monkeypatch):
+    monkeypatch.delenv("FUNCGAN_CUDA_GRAPHS", raising=False)
+    second = torch.device("cuda:1")
+    assert routes.choose(second, True) is routes.torch_compile
+    assert routes.choose(second, "reduce-overhead") is routes.replayed
+    assert routes.choose(torch.device("cpu"), "reduce-overhead") is routes.choose(torch.device("cpu"), True)
+    monkeypatch.setenv("FUNCGAN_CUDA_GRAPHS", "1")
+    assert routes.choose(second, True) is routes.replayed
+
+
+def test_this_torch_knows_the_options_that_cuda_gets():
+    torch.use_deterministic_algorithms(True)
+    try:
+        options = routes.options(torch.device("cuda")) | cuda_graphs.OPTIONS
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "deterministic" in options and options.keys() <= set(torch._inductor.list_options())
+
+
+def test_mps_is_refused_with_the_cause():
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+    with pytest.raises(InputError, match="MPS device has no float64"):
+        _placement({"net": ({"weight": torch.ones(1).as_subclass(OnMps)}, {})}, "fp32")
 
 
 def make(device, **options):
@@ -84,6 +83,7 @@ def make(device, **options):
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("error::funcgan.errors.FuncganWarning")
 @pytest.mark.parametrize(
     ("precision", "graphs"), [("fp32", "0"), ("fp32", "1"), ("bf16", "1"), ("fp16", "0")]
 )
@@ -111,3 +111,18 @@ def test_a_checkpoint_moves_between_cpu_and_cuda(tmp_path):
     fg.save_checkpoint(state, tmp_path / "state.safetensors")
     on_cpu = fg.load_checkpoint(tmp_path / "state.safetensors", cpu.init())
     fg.testing.assert_trees_close(on_cpu, fg.tree.map(torch.Tensor.cpu, state), rtol=0, atol=0)
+
+
+@needs_gpu
+def test_the_main_example_trains_compiled_on_cuda(tmp_path):
+    fg.cli.main(["train", "wgan-gp", "--device", "cuda", "--steps", "200", "--out", str(tmp_path)])
+    assert json.loads((tmp_path / "summary.json").read_text())["compiled"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.filterwarnings("error::funcgan.errors.FuncganWarning")
+def test_a_cuda_graph_replays_on_the_second_gpu():
+    game, eager = make("cuda:1", compile="reduce-overhead"), make("cuda:1", compile=False)
+    state, batch = game.init(), torch.rand(8, 1, 16, 16, device="cuda:1")
+    state, _ = game.step(state, batch)
+    fg.testing.assert_trees_close(game.step(state, batch), eager.step(state, batch), rtol=1e-2, atol=1e-3)

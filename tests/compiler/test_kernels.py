@@ -8,10 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import funcgan as fg
-from funcgan._compiler import Compiler
-from funcgan._compiler.lowerings import kernels
-from funcgan._compiler.passes import inline_products
-from funcgan._packing import pack, unpack
+from funcgan._compiler.cpu import inline_products, kernels
 
 pytestmark = pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
 
@@ -59,7 +56,7 @@ def test_products_and_convolutions_on_every_edge_and_stride(threads, monkeypatch
     )
     torch.set_num_threads(threads)
     try:
-        found = unpack(Compiler(enabled=True, required=True).wrap("kernels", both, both)(pack(operands))[0])
+        found = fg.jit(both, compile="require", verify=False)(operands)[0]
     finally:
         torch.set_num_threads(1)
     (expected,) = both(fg.tree.map(torch.Tensor.double, operands))

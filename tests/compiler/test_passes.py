@@ -4,16 +4,19 @@ import copy
 
 import pytest
 import torch
+from compiler.interpreter import CPU_PASSES
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import funcgan as fg
 from funcgan._compiler import passes, trace
-from funcgan._compiler.lowerings import kernels
+from funcgan._compiler.cpu import kernels
+from funcgan._compiler.passes import together
 
 aten = torch.ops.aten
-ALL = (*passes.GENERAL, *passes.CPU)
+BY_NAME = {passes.name_of(each): each for each in (*passes.GENERAL, *CPU_PASSES, together)}
+ALL = tuple(BY_NAME)
 ACTIVATIONS = st.sampled_from([nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.SiLU, nn.Hardtanh, nn.PReLU, nn.Identity])
 NORMS = st.sampled_from(
     [
@@ -71,7 +74,11 @@ def penalty_graph(shape, layers, dtype=torch.float64):
         return [loss.detach() + score(real).detach().sum(), *torch.autograd.grad(loss, list(held.values()))]
 
     inputs = [real, fake, torch.rand(3, dtype=dtype), *params.values(), *buffers.values()]
-    return trace.functionalize(trace.trace(gradients, inputs)[0], inputs), inputs, gradients(*inputs)
+    return trace.functionalize(trace.trace(gradients, inputs)[0], inputs, None), inputs, gradients(*inputs)
+
+
+def run(names, module):
+    passes.run([BY_NAME[name] for name in names], module)
 
 
 def clone(module):
@@ -110,7 +117,7 @@ def test_each_pass_alone_and_all_together_keep_the_gradients(architecture):
     torch.testing.assert_close(untouched(*inputs), expected, rtol=1e-8, atol=1e-9)
     for names in [*(("tidy", name) for name in ALL), ALL]:
         module = clone(untouched)
-        passes.run(names, module)
+        run(names, module)
         torch.testing.assert_close(
             module(*inputs), expected, rtol=1e-8, atol=1e-9, msg=lambda m, n=names: f"{n}: {m}"
         )
@@ -134,9 +141,9 @@ def test_each_pass_alone_and_all_together_keep_the_gradients(architecture):
 )
 def test_a_pass_does_its_work(name, architecture, targets, change):
     module, *_ = penalty_graph(*architecture())
-    passes.run(ALL[: ALL.index(name)], module)
+    run(ALL[: ALL.index(name)], module)
     before = count(module, *targets)
-    passes.run([name], module)
+    run([name], module)
     assert count(module, *targets) - before == change
 
 
@@ -145,7 +152,7 @@ def test_a_pass_does_its_work(name, architecture, targets, change):
 @given(dense())
 def test_inline_products_replace_every_fp32_product(architecture):
     module, inputs, expected = penalty_graph(*architecture, dtype=torch.float32)
-    passes.run(ALL, module)
+    run(ALL, module)
     assert count(module, aten.mm.default, aten.addmm.default) == 0
     torch.testing.assert_close(module(*inputs), expected, rtol=1e-4, atol=1e-5)
 
@@ -157,7 +164,7 @@ def test_inline_products_replace_every_fp32_product(architecture):
 @example(((6, 7, 8), [nn.ConvTranspose2d(6, 5, (3, 4), 2, (1, 0), (1, 0)), nn.Tanh(), nn.Flatten()]))
 def test_inline_convolutions_replace_every_plain_fp32_convolution(architecture):
     module, inputs, expected = penalty_graph(*architecture, dtype=torch.float32)
-    passes.run(ALL, module)
+    run(ALL, module)
     layers = [layer for layer in architecture[1] if hasattr(layer, "dilation")]
     if all(layer.groups == 1 and layer.dilation == (1, 1) for layer in layers):
         assert count(module, aten.convolution.default, aten.convolution_backward.default) == 0
@@ -168,6 +175,6 @@ def test_inline_convolutions_replace_every_plain_fp32_convolution(architecture):
 @pytest.mark.parametrize("poisoned", range(3, 8))
 def test_an_overflow_in_any_weight_survives_the_folding_of_zeros(poisoned):
     module, inputs, _ = penalty_graph(*mlp_like())
-    passes.run(ALL, module)
+    run(ALL, module)
     inputs[poisoned] = torch.full_like(inputs[poisoned], torch.inf)
     assert not all(gradient.isfinite().all() for gradient in module(*inputs))

@@ -145,13 +145,10 @@ def tiny_run(compile, wrap=lambda net: net):
     return train(game, randn(2, 4, 2).chunk(fg.distributed.world_size(), 1)[fg.distributed.rank()])
 
 
-def interpret(graph, inputs, variant, lower):
-    module, used, sources = lower()
-    return (lambda tensors: module(*tensors)), used, sources
-
-
 def main(folder):
-    from funcgan._compiler import inductor
+    from compiler.interpreter import interpreted
+
+    from funcgan._compiler import routes
 
     fg.distributed.init("cpu", timeout=120)
     rank, results = fg.distributed.rank(), {}
@@ -160,7 +157,7 @@ def main(folder):
         f.__name__: f for f in (one_overflow, stylegan2, noise, renormed_embedding, collectives_in_a_step)
     }
     for route, compile in (("eager", False), ("traced", "require")):
-        with mock.patch.object(inductor, "compile_graph", interpret):
+        with mock.patch.object(routes, "choose", lambda device, mode: interpreted):
             for name, scenario in scenarios.items():
                 torch.manual_seed(rank)
                 results[name, route] = scenario(compile=compile)

@@ -96,7 +96,7 @@ def test_conditioning(per_sample):
 
 
 @pytest.mark.parametrize("ramp_up", [None, 0.5])
-def test_the_average_follows_generator_updates_and_copies_buffers(compile, ramp_up):
+def test_the_average_follows_generator_updates(compile, ramp_up):
     ema = fg.Ema(1.2, ramp_up)
     game = fg.recipes.gan(mlp(3, 4, 2, norm=True), mlp(2, 1), (3,), n_critic=2, ema=ema, compile=compile)
     state = game.init()
@@ -108,7 +108,6 @@ def test_the_average_follows_generator_updates_and_copies_buffers(compile, ramp_
         mean = {name: keep * old + (1 - keep) * state.params["generator"][name] for name, old in mean.items()}
     averaged = game.module(state, "generator", ema=True)
     assert_trees_close(dict(averaged.named_parameters()), mean, atol=1e-12)
-    assert_trees_close(dict(averaged.named_buffers()), state.buffers["generator"], atol=0)
 
 
 def test_ada_rises_when_the_critic_overfits_and_falls_when_it_cannot(compile):

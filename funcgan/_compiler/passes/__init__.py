@@ -1,38 +1,36 @@
-"""Graph passes. Each leaves the graph's values as they were, to rounding."""
+"""Graph passes for any device. Each leaves the graph's values as they were, to rounding."""
 
-import importlib
 from collections.abc import Iterable
+from typing import Protocol
 
-import torch
 from torch import fx
 
-from funcgan._compiler.passes import layouts
+from funcgan._compiler.passes import fold_zeros, layouts, merge_products, share, tidy
 
-GENERAL = ("tidy", "fold_zeros", "share", "merge_products")
-CPU = (
-    "weight_gradients",
-    "pointwise_convolutions",
-    "thin_convolutions",
-    "channels_last",
-    "inline_convolutions",
-    "inline_products",
-    "hoist",
-)
-CUDA: tuple[str, ...] = ()  # None has been measured on a GPU; benchmarks/gpu.py tries them.
+
+class Pass(Protocol):
+    """A module of this package, or of `cpu`."""
+
+    __name__: str
+
+    def run(self, module: fx.GraphModule) -> None: ...
+
+
+GENERAL: tuple[Pass, ...] = (tidy, fold_zeros, share, merge_products)
 
 disabled: set[str] = set()  # For the benchmark that shows what each pass gains.
 
 
-def run(names: Iterable[str], module: fx.GraphModule) -> None:
-    """The pass "tidy" must have run before any other pass."""
+def name_of(graph_pass: Pass) -> str:
+    return graph_pass.__name__.rpartition(".")[2]
+
+
+def run(passes: Iterable[Pass], module: fx.GraphModule) -> None:
+    """The pass `tidy` must have run before any other pass."""
     if layouts.reads_strides(module):
         return
     with layouts.kept(module):
-        for name in names:
-            if name not in disabled:
-                importlib.import_module(f"{__name__}.{name}").run(module)
+        for graph_pass in passes:
+            if name_of(graph_pass) not in disabled:
+                graph_pass.run(module)
     module.recompile()
-
-
-def for_device(device: torch.device) -> tuple[str, ...]:
-    return {"cpu": CPU, "cuda": CUDA}.get(device.type, ())

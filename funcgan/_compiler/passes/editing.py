@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+
+from funcgan._modules.torch_patches import named_arguments
 
 aten = torch.ops.aten
 
@@ -19,6 +21,13 @@ def value(node: Any) -> Any:
 
 def is_call(node: Any, *targets: Any) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+def is_random(node: Any) -> bool:
+    """Whether it draws from torch's global generator. Fused attention is tagged so even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    return named_arguments(node.target, node.args, node.kwargs).get("dropout_p") != 0
 
 
 def alike(first: Any, second: Any) -> bool:
@@ -68,3 +77,49 @@ def with_bias(images: fx.Node, bias: fx.Node | None) -> fx.Node:
     if bias is None:
         return images
     return call(aten.add.Tensor, images, call(aten.reshape.default, bias, [-1, 1, 1]))
+
+
+class Convolution(NamedTuple):
+    """A node that is a convolution, or one of a convolution's gradients."""
+
+    images: fx.Node  # The input, or for a gradient, the gradient for the output.
+    weight: fx.Node
+    bias: fx.Node | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    groups: int
+    wanted: int | None = None  # A gradient: 0 for the input, 1 for the weight and 2 for the bias.
+    inputs: fx.Node | None = None  # For a gradient, the convolution's input.
+
+
+def convolution_of(node: Any) -> Convolution | None:
+    if is_call(node, aten.convolution.default):
+        return Convolution._make((*node.args[:7], node.args[8], None, None))
+    if is_call(node, operator.getitem) and is_call(node.args[0], aten.convolution_backward.default):
+        gradient, inputs, weight, _, *settings, _, groups, _ = node.args[0].args
+        return Convolution._make((gradient, weight, None, *settings, groups, node.args[1], inputs))
+    return None
+
+
+def _is_narrowed_scalar(node: Any) -> bool:
+    if not is_call(node, aten._to_copy.default) or value(node).ndim > 1:
+        return False
+    return (
+        value(node.args[0]).element_size() == 8
+        and value(node).element_size() < 8
+        and node.args[0].op != "placeholder"
+    )
+
+
+def _is_key(node: Any) -> bool:
+    """A hashed integer scalar on its way into a tensor of counters."""
+    if not is_call(node, aten.bitwise_xor.Tensor) or value(node).ndim:
+        return False
+    return any(isinstance(fake := user.meta.get("val"), Tensor) and fake.ndim for user in node.users)
+
+
+def is_costly_scalar(node: Any) -> bool:
+    """Work such as Adam's powers of beta, which Inductor would redo for each element that uses it."""
+    return _is_narrowed_scalar(node) or _is_key(node)

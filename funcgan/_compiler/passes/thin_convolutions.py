@@ -5,12 +5,19 @@ channels, so with one to four of them it leaves most of the core idle.
 """
 
 import functools
-import operator
 from typing import Any
 
 from torch import fx
 
-from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value, with_bias
+from funcgan._compiler.passes.editing import (
+    Convolution,
+    aten,
+    call,
+    convolution_of,
+    rewrite,
+    value,
+    with_bias,
+)
 
 _FEW = 4
 
@@ -42,26 +49,20 @@ def _transposed(inputs: fx.Node, weight: fx.Node, stride: Any, padding: Any, siz
     return call(pad, full, [-pad_w, size[1] + pad_w - full_w, -pad_h, size[0] + pad_h - full_h])
 
 
-def _suits(node: fx.Node, weight: fx.Node, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
-    result = value(node)
-    if result.ndim != 4 or result.shape[1] > _FEW or len(stride) != 2 or len(padding) != 2:
+def _suits(node: fx.Node, conv: Convolution) -> bool:
+    result, weight = value(node), value(conv.weight)
+    if result.ndim != 4 or result.shape[1] > _FEW or len(conv.stride) != 2 or len(conv.padding) != 2:
         return False
-    tiles = [-(-size // step) for size, step in zip(value(weight).shape[2:], stride, strict=True)]
-    return groups == 1 and set(dilation) == {1} and tiles[0] * tiles[1] <= 9 and value(weight).shape[0] > _FEW
+    tiles = [-(-size // step) for size, step in zip(weight.shape[2:], conv.stride, strict=True)]
+    return conv.groups == 1 and set(conv.dilation) == {1} and tiles[0] * tiles[1] <= 9 and len(weight) > _FEW
 
 
-def _rule(node: Any) -> fx.Node | None:
-    if is_call(node, aten.convolution.default):
-        inputs, weight, bias, stride, padding, dilation, transposed, _, groups = node.args
-    elif is_call(node, operator.getitem) and is_call(node.args[0], aten.convolution_backward.default):
-        inputs, _, weight, _, stride, padding, dilation, forward_transposed, _, groups, _ = node.args[0].args
-        bias, transposed = None, node.args[1] == 0 and not forward_transposed
-    else:
+def _rule(node: fx.Node) -> fx.Node | None:
+    conv = convolution_of(node)
+    if conv is None or conv.wanted != (None if conv.transposed else 0) or not _suits(node, conv):
         return None
-    if not transposed or not _suits(node, weight, stride, padding, dilation, groups):
-        return None
-    result = _transposed(inputs, weight, stride, padding, value(node).shape[2:])
-    return with_bias(result, bias)
+    result = _transposed(conv.images, conv.weight, conv.stride, conv.padding, value(node).shape[2:])
+    return with_bias(result, conv.bias)
 
 
 def run(module: fx.GraphModule) -> None:

@@ -1,0 +1,95 @@
+"""Keeps each compiled library on disk with its checksum, and loads it without importing Inductor."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import torch
+from torch._C import _aoti, _dynamo
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from funcgan import _files
+from funcgan._compiler.graph import Graph, Wiring
+from funcgan._compiler.program import Kernel
+from funcgan.errors import CompileError
+
+# Takes whether to distrust every cached file. Gives the kernel, its wiring, and a library to keep.
+Build = Callable[[bool], tuple[Kernel, Wiring, Path | None]]
+
+
+@functools.cache
+def digest(pattern: str) -> str:
+    sources = sorted(
+        path for path in Path(__file__).parents[1].rglob(pattern) if path.suffix in (".py", ".h")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _entry(graph: Graph) -> Path:
+    described = [(x.shape, x.dtype) for x in graph.inputs]
+    switches = sorted(
+        item for item in os.environ.items() if item[0].startswith("TORCHINDUCTOR_") and "CACHE" not in item[0]
+    )
+    settings = (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    toolchain = (
+        digest("*"),
+        torch.__version__,
+        torch.version.git_version,
+        torch.backends.cpu.get_cpu_capability(),
+    )
+    text = repr((toolchain, switches, settings, graph.variant, described, graph.trace.graph.code))
+    return Path(cache_dir(), "funcgan", hashlib.sha256(text.encode()).hexdigest() + ".json")
+
+
+def _load(entry: Path) -> tuple[Kernel, Wiring]:
+    stored, library = json.loads(entry.read_bytes()), entry.with_suffix(".so")
+    if stored["checksum"] != _checksum(library.read_bytes(), stored["wiring"]):
+        raise ValueError("damaged")  # Loading a library that was cut short would crash the process.
+    address = _dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]  # noqa: SLF001
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+    spec = importlib.util.spec_from_file_location(f"{entry.stem}.inductor_entry_cpp", library)
+    assert spec is not None
+    run = importlib.util.module_from_spec(spec).inductor_entry_cpp
+    give, take = _aoti.unsafe_alloc_void_ptrs_from_tensors, _aoti.alloc_tensors_by_stealing_from_void_ptrs
+    return (lambda inputs: take(run(give(inputs)))), Wiring(*stored["wiring"])
+
+
+def _checksum(library: bytes, wiring: object) -> str:
+    return hashlib.sha256(library + json.dumps(wiring).encode()).hexdigest()
+
+
+def kernel_of(graph: Graph, build: Build) -> tuple[Kernel, Wiring]:
+    """An entry that is there but does not load was damaged, or its build was killed. So may Inductor's own
+    files have been, and the graph is then built without them."""
+    if torch.compiler.config.force_disable_caches:
+        return build(False)[:2]
+    entry = _entry(graph)
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(entry.with_suffix(".lock")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, ImportError):
+            return _load(entry)
+        suspect = entry.exists()
+        entry.touch()
+        try:
+            kernel, wiring, library = build(suspect)
+        except Exception as error:
+            if suspect or isinstance(error, CompileError):
+                raise
+            kernel, wiring, library = build(True)
+        if library is None:
+            entry.unlink()
+            return kernel, wiring
+        content = library.read_bytes()
+        _files.write(entry.with_suffix(".so"), content)
+        _files.write(entry, json.dumps({"wiring": wiring, "checksum": _checksum(content, wiring)}).encode())
+        return _load(entry)

@@ -1,0 +1,205 @@
+"""A function of pytrees as a graph of tensors, and that graph made ready for a route to run."""
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from funcgan import _transforms
+from funcgan._compiler import numbers, passes, trace, value_checks
+from funcgan._compiler.passes import tidy
+from funcgan._compiler.passes.editing import is_random
+from funcgan._compiler.python_state import Effects
+from funcgan._packing import Packed, dense, pack, unpack
+from funcgan.errors import CompileError
+
+
+class Signature(NamedTuple):
+    """What is known of a function that returns a tuple of pytrees."""
+
+    mapped: tuple[bool, ...] = ()  # For each argument, whether it has a first axis to `vmap` over.
+    updates: bool = False  # The first result is the next first argument, and may share its tensors.
+
+
+class Wiring(NamedTuple):
+    """How a lowered graph stands to the traced one."""
+
+    used: list[int]  # The inputs that it takes.
+    sources: list[int]  # Each traced output's place among all the inputs, then the lowered graph's results.
+    checks: bool  # Whether its last result says that the values that it was given are valid.
+
+
+def values_of(packed: Sequence[Packed]) -> list[Any]:
+    values: list[Any] = []
+    for _, part in packed:
+        values += part
+    return values
+
+
+def tensors_of(packed: Sequence[Packed]) -> list[Tensor]:
+    return [value for value in values_of(packed) if isinstance(value, Tensor)]
+
+
+class Graph:
+    """`function` traced for arguments laid out as these. The numbers at `changing` are not baked in."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Packed],
+        signature: Signature,
+        effects: Effects,
+        changing: Collection[int],
+    ) -> None:
+        self.values, self.record, self.effects = values_of(arguments), numbers.Record(), effects
+        self.results: list[Packed] = []  # Of fake tensors and traced numbers; last, what `effects` stores.
+        given = self._given = tensors_of(arguments)
+        marked = zip(signature.mapped, arguments, strict=False)
+        self._mapped = [flag for flag, argument in marked for _ in tensors_of([argument])]
+        self._members = len(given[self._mapped.index(True)]) if signature.mapped else 0
+        self._shared = len(tensors_of(arguments[:1])) if signature.updates else 0
+        with effects.recorded(self.record):
+            flat = functools.partial(self._on_tensors, function, arguments, changing)
+            self.trace = trace.trace(flat, self._member(given, 0))
+        effects.refuse_feedback([*self.trace.constants, *self.trace.read])
+        devices = {tensor.device for tensor in (*given, *tensors_of(self.results))}
+        self.device = max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
+        self._only_device = self.device if len(devices) == 1 and self.device.type != "cpu" else None
+        self._literals = {i: self._placed(self.trace.constants[i]) for i in self.trace.literals}
+        self._numbers = [self.record.inputs[index] for index in self.trace.numbers]
+        self.variant = (self._mapped, self._shared, sorted(passes.disabled))
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [*self._given, *self.extra_inputs(self.values)]
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws from torch's global generator."""
+        return any(map(is_random, self.trace.graph.graph.nodes))
+
+    def extra_inputs(self, values: list[Any]) -> list[Tensor]:
+        """The closed-over tensors as they now are, and the numbers of a call with these `values`."""
+        made, device = self._literals, self._only_device
+        extra = [made[i] if i in made else self._placed(x) for i, x in enumerate(self.trace.constants)]
+        for formula, dtype, own_device in self._numbers:
+            extra.append(torch.full((), formula(values), dtype=dtype, device=device or own_device))
+        return extra
+
+    def interpret(self) -> list[Tensor]:
+        """The traced graph's results, op by op, for the arguments that it was traced with."""
+        extra = [tensor.detach() for tensor in self.trace.constants]
+        extra += [torch.full((), f(self.values), dtype=dtype, device=at) for f, dtype, at in self._numbers]
+        rows = [self.trace.graph(*self._member(self._given, i), *extra) for i in range(self._members or 1)]
+        return [torch.stack(column) for column in zip(*rows, strict=True)] if self._members else list(rows[0])
+
+    def lower(self, device_passes: Sequence[passes.Pass]) -> tuple[fx.GraphModule, Wiring]:
+        """The functional, improved graph."""
+        inputs = self.inputs
+        module = trace.functionalize(self.trace.graph, self._member(inputs, 0), self._only_device)
+        checks = value_checks.add(module)
+        passes.run(passes.GENERAL, module)
+        if self._members:
+            module = _vectorize(module, inputs, self._axes(inputs))
+            passes.run([tidy], module)
+        passes.run(device_passes, module)
+        used, sources = _trim(module, self.trace.graph, self._shared)
+        return module, Wiring(used, sources[:-1] if checks else sources, checks)
+
+    def forget_arguments(self) -> None:
+        """Lets the first call's tensors go."""
+        self.values, self._given = [], []
+
+    def _on_tensors(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Packed],
+        changing: Collection[int],
+        *fakes: Any,
+    ) -> list[Tensor]:
+        remaining, values = iter(fakes), []
+        for index, value in enumerate(self.values):
+            if isinstance(value, Tensor):
+                values.append(next(remaining))
+            else:
+                number = numbers.Number(self.record, value, operator.itemgetter(index))
+                values.append(number if index in changing else number.read())
+        parts = iter(values)
+        given = [unpack((layout, [next(parts) for _ in part])) for layout, part in arguments]
+        before = [pack(argument) for argument in given]
+        with _transforms.inlined("trace"):
+            results = [dense(pack(result)) for result in function(*given)]
+        for (layout, old), (new_layout, new) in zip(before, map(pack, given), strict=True):
+            if layout is not new_layout or not all(map(operator.is_, old, new)):
+                raise CompileError("it changes a list, dict or dataclass that it was given; return a new one")
+        stored = dense(pack(self.effects.stored(), objects=True))
+        unpack(stored)  # An object that cannot be rebuilt fails now, not in a later call.
+        self.results = [*(map(self._stacked, results) if self._members else results), stored]
+        return tensors_of([*results, stored])
+
+    def _stacked(self, result: Packed) -> Packed:
+        values = [x.expand(self._members, *x.shape) if isinstance(x, Tensor) else x for x in result[1]]
+        return pack(unpack((result[0], values)))
+
+    def _axes(self, inputs: Sequence[Tensor]) -> list[int | None]:
+        return [0 if flag else None for flag in self._mapped + [False] * (len(inputs) - len(self._mapped))]
+
+    def _member(self, inputs: Sequence[Tensor], index: int) -> list[Tensor]:
+        return [x if axis is None else x[index] for x, axis in zip(inputs, self._axes(inputs), strict=True)]
+
+    def _placed(self, constant: Tensor) -> Tensor:
+        return constant.detach().to(self._only_device or constant.device).contiguous().resolve_conj()
+
+
+def _outputs(module: fx.GraphModule) -> list[fx.Node]:
+    results: Any = module.graph.output_node().args[0]
+    return list(results)
+
+
+def _vectorize(module: fx.GraphModule, inputs: Sequence[Tensor], axes: list[int | None]) -> fx.GraphModule:
+    """`vmap` of the traced graph, which holds plain ATen ops whatever the modules did."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+
+    def mapped(*flat: Tensor) -> list[Tensor]:
+        outputs = torch.func.vmap(module, in_dims=tuple(axes))(*flat)
+        unchanged = {node: x for node, x, axis in zip(placeholders, flat, axes, strict=True) if axis == 0}
+        return [unchanged.get(node, output) for node, output in zip(_outputs(module), outputs, strict=True)]
+
+    return trace.record(mapped, inputs)
+
+
+def _trim(module: fx.GraphModule, traced: fx.GraphModule, shared: int) -> tuple[list[int], list[int]]:
+    """Drops unused inputs, and outputs that repeat an input or another output.
+
+    Passes merge equal tensors, but results may share memory only where the traced function's did, or where
+    one of the first `shared` is its own earlier value.
+    """
+    graph, originals = module.graph, _outputs(traced)
+    placeholders = graph.find_nodes(op="placeholder")
+    positions = {node: index for index, node in enumerate(placeholders)}
+    computed: dict[Any, tuple[int, fx.Node]] = {}
+    sources = []
+    for index, node in enumerate(_outputs(module)):
+        original = originals[index] if index < len(originals) else None
+        passed_on = original is not None and original.op == "placeholder"
+        if node in positions and (passed_on or positions[node] == index < shared):
+            sources.append(positions[node])
+        else:
+            sources.append(computed.setdefault(original, (len(positions) + len(computed), node))[0])
+    with graph.inserting_before(graph.output_node()):
+        # Passes may have changed layouts, and the next call takes contiguous tensors on trust.
+        contiguous: Any = {"memory_format": torch.contiguous_format}
+        clone = torch.ops.aten.clone.default
+        graph.output_node().args = (
+            [graph.call_function(clone, (x,), contiguous) for _, x in computed.values()],
+        )
+    graph.eliminate_dead_code()
+    used = [index for index, node in enumerate(placeholders) if node.users]
+    for node in placeholders:
+        if not node.users:
+            graph.erase_node(node)
+    module.recompile()
+    return used, sources

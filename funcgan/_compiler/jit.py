@@ -1,0 +1,76 @@
+"""`funcgan.jit`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcgan import _transforms
+from funcgan._compiler.dispatch import Compiled, Compiler, Mode
+from funcgan._modules import diagnostics
+from funcgan._packing import dense, pack, unpack
+from funcgan.errors import CompileError, InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@overload
+def jit(function: Callable[P, T], *, compile: Mode = True, verify: bool = True) -> Callable[P, T]: ...
+@overload
+def jit(*, compile: Mode = True, verify: bool = True) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def jit(function: Callable[..., Any] | None = None, *, compile: Mode = True, verify: bool = True) -> Any:
+    """`function`, traced to one graph with any derivatives inside it, optimised and compiled.
+
+    Each shape of the arguments is compiled on its first call. Python numbers may change from call to call.
+    Under a `torch.func` transform, the plain function runs.
+
+    Args:
+        function: A pure function whose arguments and results are pytrees. Leave it out to get a decorator.
+        compile: `True` falls back to eager with a warning, where `"require"` raises. `"trace"` runs the graph
+            op by op, with no compiler. `"reduce-overhead"` replays it as a CUDA graph. `False` is eager.
+        verify: Whether each new graph's first results are compared with the eager run's.
+    """
+    compiler = Compiler(compile, verify)
+    if function is None:
+        return functools.partial(jit, compile=compile, verify=verify)
+    if not callable(function):
+        raise InputError(f"jit takes a function, not {function!r}.")
+    if not compile:
+        return function
+    label = getattr(function, "__name__", type(function).__name__)
+    compiled = Compiled(compiler, repr(label), functools.partial(_traced, function), roots=[function])
+
+    @_transforms.unseen_by_dynamo
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _transforms.purpose() or _transforms.in_transform():
+            return function(*args, **kwargs)
+        packed = pack((args, kwargs))
+        learning = torch.is_grad_enabled() and tuple([getattr(x, "requires_grad", False) for x in packed[1]])
+        results = compiled(dense(packed), pack(learning), eager=lambda: [pack(function(*args, **kwargs))])
+        return unpack(results[0])
+
+    return call
+
+
+def _traced(function: Callable[..., Any], given: Any, learning: tuple[bool, ...] | bool) -> tuple[Any]:
+    """`learning` says which of the values in `given` require grad, or is false under `no_grad`."""
+    layout, values = pack(given)
+    if any(isinstance(fixed, np.ndarray | np.generic) for fixed in layout.fixed):
+        raise CompileError("it is given a NumPy value; convert that with torch.as_tensor or float")
+    flags = learning if isinstance(learning, tuple) else ()
+    wanting = {id(value.requires_grad_()) for value, flag in zip(values, flags, strict=False) if flag}
+    result = function(*given[0], **given[1])
+    ends = [x for x in pack(result)[1] if isinstance(x, Tensor) and x.requires_grad and flags is learning]
+    for node in diagnostics.nodes(torch.autograd.graph.get_gradient_edge(x).node for x in ends):
+        leaf = getattr(node, "variable", None)
+        if id(leaf) in wanting or type(leaf) in (Tensor, torch.nn.Parameter):  # Any other is a fake.
+            raise CompileError(
+                "its result depends on a tensor that requires grad, and a graph keeps no history; detach "
+                "that tensor, or call it under torch.no_grad()"
+            )
+    return (result,)

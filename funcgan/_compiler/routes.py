@@ -1,0 +1,111 @@
+"""The ways to run a traced graph, and which of them a machine gets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from funcgan import _collectives
+from funcgan._compiler import cuda_graphs, passes
+from funcgan._compiler.graph import Graph, Wiring
+from funcgan._compiler.passes import (
+    channels_last,
+    pointwise_convolutions,
+    thin_convolutions,
+    together,
+    weight_gradients,
+)
+from funcgan._compiler.program import Kernel
+
+# Takes a graph, and a function to call if the graph is not cached.
+Route = Callable[[Graph, Callable[[], None]], tuple[Kernel, Wiring]]
+
+# The releases with which the tests enter Inductor directly. On others, only public API is relied on.
+DIRECT_ENTRY = ("2.13", "2.14")
+PASSES: dict[str, tuple[passes.Pass, ...]] = {
+    "cpu": (weight_gradients, pointwise_convolutions, thin_convolutions, channels_last),
+    "cuda": (weight_gradients, together),
+}
+
+
+def op_by_op(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
+    module, wiring = graph.lower([weight_gradients])
+    return (lambda inputs: module.forward(*inputs)), wiring
+
+
+def direct(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
+    from funcgan._compiler.cpu import cache  # Private API, which no other route may depend on.
+
+    def build(clean: bool) -> tuple[Kernel, Wiring, Any]:
+        from funcgan._compiler.cpu import inductor  # Importing Inductor takes seconds.
+
+        announce()
+        module, wiring = graph.lower((*PASSES["cpu"], *inductor.PASSES))
+        if not module.graph.output_node().args[0]:
+            return (lambda _: []), wiring, None
+        inputs = graph.inputs
+        kernel, library = inductor.compile_graph(module, [inputs[index] for index in wiring.used], clean)
+        return kernel, wiring, library
+
+    return cache.kernel_of(graph, build)
+
+
+def options(device: torch.device) -> dict[str, Any]:
+    """What is asked of `torch.compile`, which raises on a name that it does not know."""
+    chosen: dict[str, Any] = {"fallback_random": True}  # The numbers that an eager draw gives.
+    if device.type == "cpu":
+        # Keys are hashed by int64 products that wrap, which C++ leaves undefined: without -fwrapv, g++ was
+        # seen to give other noise than eager. Inductor has no setting for flags, but pastes this one in.
+        chosen["cpp.enable_floating_point_contract_flag"] = "off -fwrapv"
+    elif torch.are_deterministic_algorithms_enabled():
+        chosen["deterministic"] = True  # No reduction is tuned by timing.
+    return chosen
+
+
+def _compiled(module: fx.GraphModule, chosen: dict[str, Any]) -> Kernel:
+    # Each graph's forward is a code object of its own, so Dynamo's limit on recompiles is not shared.
+    function = torch.compile(module.forward, fullgraph=True, dynamic=False, options=chosen)
+    proven = False
+
+    def kernel(inputs: list[Tensor]) -> Sequence[Tensor]:
+        nonlocal proven
+        with torch.no_grad():
+            if proven:
+                return function(*inputs)
+            try:
+                results = function(*inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # A damaged entry in torch's cache fails every time that it is met.
+                with torch.compiler.config.patch(force_disable_caches=True):  # type: ignore[attr-defined]
+                    results = function(*inputs)
+        proven = True
+        return results
+
+    return kernel
+
+
+def torch_compile(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
+    announce()
+    module, wiring = graph.lower(PASSES.get(graph.device.type, ()))
+    return _compiled(module, options(graph.device)), wiring
+
+
+def replayed(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
+    announce()
+    module, wiring = graph.lower(PASSES["cuda"])
+    chosen = options(graph.device)
+    capture = _compiled(module, chosen | cuda_graphs.OPTIONS)
+    talks = any(_collectives.is_collective(node.target) for node in module.graph.nodes)
+    plain = _compiled(module, chosen)
+    # The first replay is checked by running it again, which would repeat a draw or a collective.
+    return plain if talks or graph.draws else cuda_graphs.Replay(capture, plain), wiring
+
+
+def choose(device: torch.device, mode: object) -> Route:
+    if mode == "trace":
+        return op_by_op
+    if device.type == "cpu" and ".".join(torch.__version__.split(".")[:2]) in DIRECT_ENTRY:
+        return direct
+    return replayed if cuda_graphs.wanted(device, mode) else torch_compile

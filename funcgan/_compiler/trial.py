@@ -1,0 +1,54 @@
+"""Lets a function run once more than it was asked to, with no effect on tensors or on other processes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgan import _collectives
+from funcgan._modules.torch_patches import DispatchMode
+from funcgan._packing import Packed
+
+
+class Trial(DispatchMode):
+    """While active, collectives stay in this process, and writes to `watched` tensors can be undone."""
+
+    def __init__(self, watched: dict[int, Tensor], arguments: Sequence[Packed]) -> None:
+        super().__init__()
+        self._watched = watched
+        self._saved: dict[int, Tensor] = {}
+        devices = {x.device for _, part in arguments for x in part if isinstance(x, Tensor) and x.is_cuda}
+        self._generators = [
+            torch.default_generator,
+            *(torch.cuda.default_generators[x.index] for x in devices),
+        ]
+        self._states = [generator.get_state() for generator in self._generators]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (result := _collectives.looped_back(op, args)) is not None:
+            return result
+        written = args[0] if op.overloadpacket.__name__.endswith("_") else None
+        if isinstance(written, Tensor) and id(written) in self._watched and not written.requires_grad:
+            self._saved.setdefault(id(written), written.clone())
+        return op(*args, **(kwargs or {}))
+
+    def undo(self) -> None:
+        for key, old in self._saved.items():
+            if self._watched[key].shape == old.shape:
+                self._watched[key].copy_(old)
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """In the block, the global generators are as they were when this was made."""
+        later = [generator.get_state() for generator in self._generators]
+        self._set(self._states)
+        try:
+            yield
+        finally:
+            self._set(later)
+
+    def _set(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)

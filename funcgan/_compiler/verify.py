@@ -1,0 +1,99 @@
+"""Compares a compiled call's results with the eager run's, allowing for rounding and for nothing else.
+
+No fixed tolerance would do: half precision is rough, and Adam turns a gradient that is zero but for rounding
+into a full step. So a result that is off is held against how far it moves when the traced graph is rerun
+with its own rounding disturbed. A wrong gradient shows in an optimiser's moments, which do not magnify.
+"""
+
+import collections
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgan import tree
+from funcgan._modules.torch_patches import DispatchMode
+
+_SHARE = 1e-3  # Of how far a result moved from its input, or else of its size.
+_MARGIN, _TRIALS = 3, 12
+_SUMS = re.compile(r"mm$|^dot$|^mv$|conv|sum|mean|var|norm|softmax|attention|fft|linalg")
+_ARITHMETIC = re.compile(r"^r?(add|sub|mul|div|lerp|exp|log|tanh|sigmoid|softplus|sin|cos|r?sqrt|[gs][ei]lu)")
+
+
+class _Rounding(DispatchMode):
+    """Disturbs what is computed from `inputs` by about as much as another order of operations would."""
+
+    def __init__(self, inputs: Sequence[Tensor], seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator(inputs[0].device if inputs else "cpu").manual_seed(seed)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if op.namespace == "aten" and not op.is_view and (_SUMS.search(name) or _ARITHMETIC.search(name)):
+            for tensor in tree.leaves(result):
+                if (tensor.is_floating_point() or tensor.is_complex()) and 0 not in tensor.stride():
+                    self._disturb(tensor, summed=bool(_SUMS.search(name)))
+        return result
+
+    def _disturb(self, tensor: Tensor, summed: bool) -> None:
+        size = torch.finfo(tensor.dtype).eps
+        if size > 1e-6:
+            size /= 2  # In half precision, the rounding of each result is all that matters.
+        elif summed:
+            is_tf32 = tensor.is_cuda and tensor.dtype == torch.float32
+            size = 5e-4 if is_tf32 else 64 * size
+        noise = torch.randn(tensor.shape, generator=self._generator, device=self._generator.device)
+        moved = torch.addcmul(tensor, tensor, noise.to(tensor.device), value=size)
+        # Whole numbers stay: they are counts, masks and positions, which no order of operations changes.
+        exact = torch.zeros_like(noise, dtype=torch.bool) if tensor.is_complex() else tensor == tensor.round()
+        tensor.copy_(torch.where(exact.to(tensor.device), tensor, moved))
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    dtype = torch.promote_types(first.dtype, torch.float64)
+    equal = (first == second) | (~first.isfinite() & ~second.isfinite())
+    gap = torch.where(equal, 0, first.to(dtype) - second.to(dtype)).abs()
+    return float(gap.nan_to_num(torch.inf, torch.inf).norm())
+
+
+def _scales(expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[float]:
+    """A result is taken to be the update of the like-shaped input in the same turn, if that is nearer."""
+    alike = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+    for tensor in inputs:
+        alike[tensor.shape, tensor.dtype, tensor.device].append(tensor)
+    scales = []
+    for tensor in expected:
+        turn, finite = alike[tensor.shape, tensor.dtype, tensor.device], tensor.nan_to_num(0, 0, 0)
+        origins = [torch.zeros_like(tensor), *([turn.popleft()] if turn else [])]
+        inexact = tensor.is_floating_point() or tensor.is_complex()
+        scales.append(min(_distance(finite, origin) for origin in origins) if inexact else 0.0)
+    return scales
+
+
+def mismatch(
+    found: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    interpret: Callable[[], Sequence[Tensor]],
+) -> tuple[int, float] | None:
+    """The position and relative error of a result that rounding cannot explain, if there is one.
+
+    `interpret()` runs the traced graph op by op.
+    """
+    with torch.no_grad():
+        scales = _scales(expected, inputs)
+        errors = [_distance(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+        suspects = [index for index, error in enumerate(errors) if error > _SHARE * scales[index]]
+        undisturbed = interpret() if suspects else ()
+        for seed in range(_TRIALS):
+            if not suspects:
+                break
+            with _Rounding(inputs, seed):
+                disturbed = interpret()
+            suspects = [i for i in suspects if errors[i] > _MARGIN * _distance(disturbed[i], undisturbed[i])]
+    if not suspects:
+        return None
+    first = min(suspects, key=lambda index: expected[index].ndim > 0)  # A loss says more than a weight.
+    return first, errors[first] / scales[first] if scales[first] else float("inf")

@@ -1,0 +1,132 @@
+"""One run of one loss: the weights that it sees, what it changes, and its gradients."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgan import _checks, _transforms, _trees, tree
+from funcgan._engine.spec import PRECISIONS, Losses, Spec
+from funcgan._engine.state import State
+from funcgan._input_gradients import Scope
+from funcgan._modules.half import Fp32Statistics, widen
+from funcgan._modules.net import Tensors
+from funcgan.errors import InputError
+
+Gradients = dict[str, dict[str, dict[str, Tensor | None]]]  # By player, net and parameter.
+
+
+class Evaluation:
+    """What stands behind a `Context`. `players` are those that will learn from it."""
+
+    def __init__(self, spec: Spec, state: State, key: Tensor, players: Sequence[str], scope: Scope) -> None:
+        self.spec, self.state, self.key, self.scope = spec, state, key, scope
+        self.step = torch.full((), state.step, dtype=torch.int64, device=key.device)
+        self.draws = itertools.count()
+        self.params: dict[str, Tensors] = {}  # Of the nets used so far.
+        self.buffers = dict(state.buffers)
+        self.optimizers = dict(state.optimizers)
+        self.variables = dict(state.variables)
+        self.logs: dict[str, Tensor] = {}
+        self._learning = spec.nets_of(players)
+        scope.buffers.append(self.buffers)
+
+    def future(self) -> "Evaluation":
+        """One with weights and optimisers of its own, whose other changes count as this one's."""
+        for net in self.spec.nets:
+            self.params_of(net)
+        future = copy.copy(self)
+        future.params, future.optimizers = dict(self.params), dict(self.optimizers)
+        return future
+
+    def trial(self) -> "Evaluation":
+        """One whose changes are all dropped."""
+        trial = self.future()
+        trial.buffers, trial.variables, trial.logs = dict(self.buffers), dict(self.variables), {}
+        self.scope.buffers.append(trial.buffers)
+        return trial
+
+    def params_of(self, net: str) -> Tensors:
+        """Clones, because some layers write to their parameters; the compiler removes the needless ones."""
+        if net not in self.params:
+            _checks.one_of("net", net, self.spec.nets)
+            given = self.state.params[net]
+            if _transforms.in_transform():  # The step has made them require grad, as only torch.func may.
+                self.params[net] = {name: param.clone() for name, param in given.items()}
+            else:
+                self.params[net] = {name: param.detach().clone() for name, param in given.items()}
+                for name in self.spec.nets[net].trainable if net in self._learning else ():
+                    self.params[net][name].requires_grad_()
+        return self.params[net]
+
+    def call(self, net: str, training: bool | None, method: str, args: Any, kwargs: Any) -> Any:
+        half, frozen = PRECISIONS[self.spec.precision], self.spec.owner(net) is None
+        with ExitStack() as stack:
+            if half is not None:
+                stack.enter_context(torch.autocast(self.step.device.type, half, cache_enabled=False))
+                stack.enter_context(Fp32Statistics())
+            outputs = self.spec.nets[net].call(
+                self.params[net],
+                dict(self.buffers) if frozen else self.buffers,
+                args,
+                kwargs,
+                training=not frozen if training is None else training,
+                method=method,
+                frozen=frozen,
+            )
+        return outputs if half is None else tree.map(widen, outputs)
+
+    def gradients(
+        self, losses: Losses, players: Sequence[str], scale: Tensor | None, *, create_graph: bool, last: bool
+    ) -> Gradients:
+        """Each player's gradient of its own loss times `scale`; `None` where the loss does not reach."""
+        _check_losses(losses, players)
+        result = {}
+        for position, (player, loss) in enumerate(losses.items(), 1):
+            params, structure = _trees.flatten(self.spec.trained(player, self.params_of))
+            found: Sequence[Tensor | None] = [None] * len(params)
+            if loss.requires_grad:
+                found = torch.autograd.grad(
+                    loss if scale is None else loss * scale,
+                    params,
+                    retain_graph=create_graph or not last or position < len(losses),
+                    create_graph=create_graph,
+                    allow_unused=True,
+                )
+            found = list(map(_with_accumulated, found, params))
+            for param in tree.leaves(self.params):
+                if param.is_leaf and param.grad is not None:
+                    param.grad = None
+            if all(gradient is None for gradient in found):
+                raise InputError(
+                    f"The loss of player {player!r} does not depend on its nets "
+                    f"{sorted(self.spec.nets_of(player))}. Call them through ctx.net(name), with no detach() "
+                    "or no_grad()."
+                )
+            result[player] = structure.unflatten(found)
+        return result
+
+
+def _with_accumulated(gradient: Tensor | None, param: Tensor) -> Tensor | None:
+    """A reversible block calls `backward()` within its own backward pass, which fills `.grad`."""
+    accumulated = param.grad if param.is_leaf else None
+    if gradient is None or accumulated is None:
+        return accumulated if gradient is None else gradient
+    return gradient + accumulated
+
+
+def _check_losses(losses: Losses, players: Sequence[str]) -> None:
+    if not isinstance(losses, Mapping):
+        raise InputError(
+            f"A loss must return a dict by player, such as {{{players[0]!r}: loss}}, "
+            f"not a {type(losses).__name__}."
+        )
+    for player, loss in losses.items():
+        _checks.one_of("player in this phase's losses", player, players)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r}"
+            raise InputError(f"The loss of player {player!r} {found}. Return a scalar tensor: its mean().")

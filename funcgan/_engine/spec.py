@@ -1,0 +1,165 @@
+"""The plain data from which a game is put together, and its checks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from funcgan import _checks
+from funcgan._latents import Latents
+from funcgan._modules.net import Net, Tensors
+from funcgan.errors import InputError
+from funcgan.optim import Optimizer
+from funcgan.schedules import Hyper
+
+if TYPE_CHECKING:
+    from funcgan._engine.context import Context
+
+Losses = Mapping[str, Tensor]
+Info = dict[str, Tensor]
+Batch = Any  # A tensor, or tensors in tuples, lists and dicts.
+LossFunction = Callable[["Context", Batch], Losses]
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def names(value: str | Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+@dataclass(frozen=True)
+class Player:
+    """One optimiser, and the nets that it trains.
+
+    Args:
+        nets: The name of a net, or several names.
+        optimizer: One of `funcgan.optim`, or any `Optimizer`.
+    """
+
+    nets: str | Sequence[str]
+    optimizer: Optimizer
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise InputError(
+                f"Expected a funcgan optimiser, got {type(self.optimizer).__name__}. "
+                "Use funcgan.optim.adam(lr) or the like, which takes no parameters."
+            )
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One update, made on the steps where `step % every == offset`.
+
+    Its players update simultaneously, each on its own loss. A player that the loss leaves out stays put.
+
+    Args:
+        name: What its values are logged under.
+        loss: `loss(ctx, batch)` returns a scalar for each player, in a dict.
+        players: The name of the player that it updates, or several names.
+        every: The number of steps from one run to the next.
+        offset: The first step on which it runs.
+    """
+
+    name: str
+    loss: LossFunction
+    players: str | Sequence[str]
+    _: KW_ONLY
+    every: int = 1
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss):
+            raise InputError(f"The loss of phase {self.name!r} must be a function, not {self.loss!r}.")
+        if not names(self.players):
+            raise InputError(f"Phase {self.name!r} needs at least one player to update.")
+        _checks.whole("every", self.every)
+        _checks.whole("offset", self.offset, least=0)
+        if self.offset >= self.every:
+            raise InputError(f"Phase {self.name!r} would never run: offset must be below every={self.every}.")
+
+
+@dataclass(frozen=True)
+class Ema:
+    """An exponential moving average of a net's parameters and of its norm layers' statistics.
+
+    Args:
+        half_life: In steps on which the net is updated.
+        ramp_up: The half-life is at most this share of the steps so far, so the random start is soon
+            forgotten. `None` sets no such limit.
+    """
+
+    half_life: float = 500.0
+    ramp_up: float | None = 0.05
+
+    def __post_init__(self) -> None:
+        _checks.within("half_life", self.half_life, low=1e-9)
+        if self.ramp_up is not None:
+            _checks.within("ramp_up", self.ramp_up, low=1e-9)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A game's fixed definition, as its pure functions see it."""
+
+    nets: dict[str, Net]
+    players: dict[str, Player]
+    phases: tuple[Phase, ...]
+    variables: dict[str, Hyper]  # First values, and schedules.
+    ema: dict[str, Ema]
+    latents: Latents | None
+    check_batch: Callable[["Context", Batch], None] | None
+    precision: str
+    accumulate: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        _checks.one_of("precision", self.precision, PRECISIONS)
+        _checks.whole("accumulate", self.accumulate)
+        _check_definition(self)
+
+    def owner(self, net: str) -> str | None:
+        return next((name for name, player in self.players.items() if net in names(player.nets)), None)
+
+    def nets_of(self, players: str | Sequence[str]) -> set[str]:
+        return {net for player in names(players) for net in names(self.players[player].nets)}
+
+    def trained(self, player: str, params: Callable[[str], Tensors]) -> dict[str, Tensors]:
+        """The tree that `player`'s optimiser sees: its nets' parameters, less the frozen ones."""
+        return {
+            net: {name: params(net)[name] for name in self.nets[net].trainable}
+            for net in names(self.players[player].nets)
+        }
+
+
+def _check_definition(spec: Spec) -> None:
+    for name, player in spec.players.items():
+        for net in names(player.nets):
+            _checks.one_of(f"net of player {name!r}:", net, spec.nets)
+            if spec.owner(net) != name:
+                raise InputError(
+                    f"Net {net!r} belongs to {spec.owner(net)!r} and {name!r}. Give it one player."
+                )
+        if not any(spec.nets[net].trainable for net in names(player.nets)):
+            raise InputError(f"Player {name!r} has nothing to train. Call requires_grad_(True) on its nets.")
+    titles = [phase.name for phase in spec.phases]
+    if not titles or len(set(titles)) < len(titles):
+        raise InputError(f"A game needs at least one phase, each with a name of its own, not {titles}.")
+    for phase in spec.phases:
+        for name in names(phase.players):
+            _checks.one_of(f"player of phase {phase.name!r}:", name, spec.players)
+    for net, average in spec.ema.items():
+        if not isinstance(average, Ema):
+            raise InputError(f"ema takes a funcgan.Ema(half_life), not {average!r}.")
+        _checks.one_of("trained net to average", net, [net for net in spec.nets if spec.owner(net)])
+    # Each net gets its own copy of the weights, which would untie what two nets share.
+    holders: dict[int, str] = {}
+    for net, model in spec.nets.items():
+        for name, param in model.template.named_parameters():
+            if spec.owner(net) and param.requires_grad and holders.setdefault(id(param), net) != net:
+                raise InputError(
+                    f"Nets {holders[id(param)]!r} and {net!r} share the parameter {name!r}, and would train "
+                    "separate copies. Make the shared part a net of its own, or pass a copy.deepcopy."
+                )

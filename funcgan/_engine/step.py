@@ -1,0 +1,274 @@
+"""The pure step: from a state and a batch to the next state. `Game` runs this, compiled stage by stage."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from funcgan import _collectives, _input_gradients, _transforms, optim, random, tree
+from funcgan._engine import averages, loss_scale
+from funcgan._engine.context import Context
+from funcgan._engine.evaluation import Evaluation, Gradients
+from funcgan._engine.spec import Batch, Info, Spec, names
+from funcgan._engine.state import State
+from funcgan._modules import diagnostics
+from funcgan._modules.draws import DrawRouter, plain_key
+from funcgan._modules.layers import PlainNorms
+from funcgan._modules.net import Tensors
+from funcgan.errors import InputError
+
+
+class Stage(Protocol):
+    """A phase, or a moving average. `shard` numbers the rank."""
+
+    name: str
+
+    def due(self, step: int) -> bool: ...
+
+    def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]: ...
+
+
+def step(stages: Sequence[Stage], state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
+    info: Info = {}
+    for stage in stages:
+        if stage.due(state.step):
+            state, logs = stage(state, batch, shard)
+            info |= logs
+    return state.replace(step=state.step + 1), info
+
+
+def stages_of(spec: Spec) -> list[Stage]:
+    updates = [Update(spec, index) for index in range(len(spec.phases))]
+    return [*updates, *(Average(spec, net, updates) for net in spec.ema)]
+
+
+class Outcome(NamedTuple):
+    """What one batch yields. The first three are averaged over micro-batches and ranks."""
+
+    gradients: Gradients
+    variables: Tensors
+    logs: Info
+    peak: Tensor | None  # Of the scaled inner gradients, under fp16.
+    params: dict[str, Tensors]
+    buffers: dict[str, Tensors]
+
+
+class Update:
+    """The game's `index`-th phase: find its players' gradients, then apply them."""
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        self.spec, self.phase, self.name, self._index = (
+            spec,
+            spec.phases[index],
+            spec.phases[index].name,
+            index,
+        )
+        self._draws, self._audited = DrawRouter(), False
+
+    def due(self, step: int) -> bool:
+        return step % self.phase.every == self.phase.offset
+
+    def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
+        return self.apply(state, accumulated(self.spec.accumulate, self.outcome, state, batch, shard), shard)
+
+    def outcome(self, state: State, batch: Batch, shard: Tensor) -> Outcome:
+        """Runs the loss with its noise keyed. `shard` numbers the rank and the micro-batch."""
+        key = random.fold_in(random.fold_in(state.key, state.step), shard * 2**16 + self._index)
+        evaluate = functools.partial(self._evaluate, batch=batch, key=key)
+        # ctx.key() folds in 0, 1, 2 and so on; the modules' own noise takes -1.
+        run = functools.partial(
+            self._draws.run,
+            lambda: _differentiably(self.spec, evaluate, state, batch),
+            lambda: random.fold_in(plain_key(key), -1),
+            key.device,
+        )
+        try:
+            return run()
+        except RuntimeError as error:
+            diagnostics.explain_missing_derivative(error, run)
+            raise
+
+    def _evaluate(self, state: State, batch: Batch, key: Tensor) -> Outcome:
+        players, scales = names(self.phase.players), state.scales.get(self.name, {})
+        scope, outer = _input_gradients.Scope(scales.get("inner")), _transforms.in_transform()
+        run = Evaluation(self.spec, state, key, players, scope)
+        with torch.enable_grad(), _input_gradients.opened(scope):
+            losses = self.phase.loss(Context(run), batch)
+            gradients = run.gradients(losses, players, scales.get("loss"), create_graph=outer, last=True)
+        if not self._audited and not outer:
+            _refuse_live_parameters(self.spec, self.name, losses.values())
+            self._audited = True
+        if scales:
+            gradients = tree.map(lambda gradient: gradient / scales["loss"], gradients)
+        Context(run).log(**{"loss" if len(players) == 1 else f"{name}_loss": x for name, x in losses.items()})
+        outcome = Outcome(
+            gradients,
+            {name: value for name, value in run.variables.items() if value is not state.variables[name]},
+            run.logs,
+            torch.stack(scope.peaks).amax() if scope.peaks else None,
+            {net: params for net, params in run.params.items() if self.spec.owner(net)},
+            {net: buffers for net, buffers in run.buffers.items() if buffers is not state.buffers[net]},
+        )
+        return tree.map(_transforms.constant, outcome)
+
+    def apply(self, state: State, outcome: Outcome, shard: Tensor) -> tuple[State, Info]:
+        """Steps the optimisers. Under fp16, an outcome that is not finite changes nothing but the scales."""
+        spec = self.spec
+        if spec.world_size > 1:
+            outcome = _across_ranks(spec, outcome, shard)
+        params, optimizers = state.params | outcome.params, dict(state.optimizers)
+        with torch.set_grad_enabled(_transforms.in_transform()):
+            for player, gradients in outcome.gradients.items():
+                trained, update = (
+                    spec.trained(player, params.__getitem__),
+                    spec.players[player].optimizer.update,
+                )
+                updates, optimizers[player] = update(gradients, optimizers[player], trained)
+                params |= {
+                    net: params[net] | new for net, new in optim.apply_updates(trained, updates).items()
+                }
+        new = state.replace(
+            params=params,
+            optimizers=optimizers,
+            buffers=state.buffers | outcome.buffers,
+            variables=state.variables | outcome.variables,
+        )
+        logs = outcome.logs
+        if self.name in state.scales:
+            losses = [value for name, value in logs.items() if name == "loss" or name.endswith("_loss")]
+            watched = (outcome.variables, losses)
+            finite, scales = loss_scale.judge(
+                state.scales[self.name], outcome.gradients, outcome.peak, watched
+            )
+            new = tree.map(lambda new, old: old if new is old else torch.where(finite, new, old), new, state)
+            new = new.replace(scales=state.scales | {self.name: scales})
+            logs = logs | loss_scale.logs(scales, finite, inner=outcome.peak is not None)
+        return new, {f"{self.name}/{name}": value for name, value in logs.items()}
+
+
+class Average:
+    """Moves a net's average toward it, after any step on which it was updated."""
+
+    def __init__(self, spec: Spec, net: str, updates: Sequence[Update]) -> None:
+        self.name, self._net, self._ema = f"{net}_ema", net, spec.ema[net]
+        self._movers = [update for update in updates if net in spec.nets_of(update.phase.players)]
+        self._statistics = averages.statistics(spec.nets[net])
+
+    def due(self, step: int) -> bool:
+        return any(update.due(step) for update in self._movers)
+
+    def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
+        old, buffers = state.ema[self._net], state.buffers[self._net]
+        half_life = torch.full_like(old["count"], self._ema.half_life, dtype=torch.float64)
+        if self._ema.ramp_up is not None:
+            half_life = half_life.minimum(old["count"].double() * self._ema.ramp_up)
+        gain = 1 - torch.exp2(-1 / half_life)
+
+        def toward(mean: Tensor, now: Tensor) -> Tensor:
+            return (
+                mean.lerp(now, gain.to(mean.dtype)) if mean.is_floating_point() or mean.is_complex() else now
+            )
+
+        with torch.set_grad_enabled(_transforms.in_transform()):
+            new = {
+                "params": tree.map(toward, old["params"], state.params[self._net]),
+                "buffers": buffers
+                | {name: toward(old["buffers"][name], buffers[name]) for name in self._statistics},
+                "count": old["count"] + 1,
+            }
+        return state.replace(ema=state.ema | {self._net: new}), {}
+
+
+def accumulated(
+    pieces: int,
+    outcome_of: Callable[[State, Batch, Tensor], Outcome],
+    state: State,
+    batch: Batch,
+    shard: Tensor,
+) -> Outcome:
+    """The outcome of `batch`, run as up to `pieces` micro-batches that are weighted by their sizes."""
+    if pieces == 1:
+        return outcome_of(state, batch, shard)
+    sizes = [len(leaf) for leaf in tree.leaves(batch) if leaf.ndim]
+    if not sizes:
+        raise InputError("accumulate needs a batch with a first axis to split.")
+    count, total, seen = max(1, min(pieces, *sizes)), None, 0
+    for index in range(count):
+        piece = tree.map(functools.partial(_piece, count, index), batch)
+        outcome = outcome_of(state, piece, shard * pieces + index)
+        size = next(len(leaf) for leaf in tree.leaves(piece) if leaf.ndim)
+        seen += size
+        total = outcome if total is None else _joined(total, outcome, size / max(seen, 1))
+        state = state.replace(params=state.params | outcome.params, buffers=state.buffers | outcome.buffers)
+    assert total is not None
+    return total
+
+
+def _piece(count: int, index: int, leaf: Tensor) -> Tensor:
+    return leaf.tensor_split(count)[index] if leaf.ndim else leaf
+
+
+def _joined(total: Outcome, outcome: Outcome, share: float) -> Outcome:
+    gradients, variables, logs = tree.map(
+        lambda old, new: old.lerp(new, share) if old.is_floating_point() else new, total[:3], outcome[:3]
+    )
+    peak = None if total.peak is None or outcome.peak is None else total.peak.maximum(outcome.peak)
+    return Outcome(gradients, variables, logs, peak, outcome.params, outcome.buffers)
+
+
+def _across_ranks(spec: Spec, outcome: Outcome, shard: Tensor) -> Outcome:
+    """Floats are averaged. Buffers and integers are rank 0's, as DDP has them."""
+
+    def first(value: Tensor) -> Tensor:
+        return torch.where(shard == 0, value, torch.zeros_like(value))
+
+    def share(value: Tensor) -> Tensor:
+        return value / spec.world_size if value.is_floating_point() else first(value)
+
+    renormed = {
+        net: {name: own[name] for name in spec.nets[net].renormed} for net, own in outcome.params.items()
+    }
+    means, (renormed, buffers) = _collectives.total_tree(
+        (tree.map(share, outcome[:4]), tree.map(first, (renormed, outcome.buffers)))
+    )
+    return Outcome(*means, {net: own | renormed[net] for net, own in outcome.params.items()}, buffers)
+
+
+def _differentiably(spec: Spec, evaluate: Callable[[State], Outcome], state: State, batch: Batch) -> Outcome:
+    """Under a transform, autograd works only within a level that `torch.func` has opened for it."""
+    if not _transforms.in_transform():
+        return evaluate(state)
+    outcomes = []
+    # If a vmap is among the transforms, this has a value for each member, as BatchNorm's buffers then must.
+    zero = sum(leaf.new_zeros((), dtype=torch.bool) for leaf in tree.leaves((state, batch))) != 0
+
+    def within(trained: dict[str, Tensors]) -> Tensor:
+        params = {net: own | trained.get(net, {}) for net, own in state.params.items()}
+        buffers = tree.map(
+            lambda buffer: buffer + zero if buffer.is_floating_point() else buffer, state.buffers
+        )
+        with PlainNorms():
+            outcomes.append(evaluate(state.replace(params=params, buffers=buffers)))
+        return tree.leaves(trained)[0]
+
+    every = [spec.trained(player, state.params.__getitem__) for player in spec.players]
+    torch.func.vjp(within, {net: own for trained in every for net, own in trained.items()})
+    return outcomes[0]
+
+
+def _refuse_live_parameters(spec: Spec, phase: str, losses: Iterable[Tensor]) -> None:
+    """A loss that reaches the user's own parameters would use stale weights, and train nothing."""
+    live = {
+        id(param): f"{name!r} of net {net!r}"
+        for net, model in spec.nets.items()
+        for name, param in model.template.named_parameters()
+    }
+    for node in diagnostics.nodes(loss.grad_fn for loss in losses):
+        if id(getattr(node, "variable", None)) in live:
+            raise InputError(
+                f"Phase {phase!r} uses the original parameter {live[id(node.variable)]}, which never "
+                "trains. Call nets through ctx.net(name); inside a module, reach parameters as "
+                "attributes, not through a list or closure that holds the tensor."
+            )

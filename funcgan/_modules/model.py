@@ -1,0 +1,90 @@
+"""Any `nn.Module` as a pure function of its parameters and buffers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgan import tree
+from funcgan._modules.draws import KeyedDraws, plain_key
+from funcgan._modules.net import Net, Tensors
+from funcgan.errors import InputError
+
+
+class Model:
+    """A stateless view of `module`, which is never changed. Safe to call from several threads.
+
+    In training mode a submodule that was left in eval mode stays there, unless the whole module was.
+
+    Args:
+        module: Any module, or a `pick` of one.
+        name: What error messages call it.
+    """
+
+    def __init__(self, module: nn.Module, name: str | None = None) -> None:
+        self._net = Net(module, name)
+
+    def init(self, weights: nn.Module | Mapping[str, Tensor] | None = None) -> tuple[Tensors, Tensors]:
+        """Copies of the module's parameters and buffers.
+
+        Args:
+            weights: A like module or a state dict, to copy them from in its place.
+        """
+        return self._net.init(weights)
+
+    def apply(
+        self,
+        params: Tensors,
+        buffers: Tensors,
+        *args: Any,
+        key: Tensor | None = None,
+        training: bool = True,
+        **kwargs: Any,
+    ) -> tuple[Any, Tensors]:
+        """The module's output and its new buffers.
+
+        Args:
+            params: Parameters by name, as `init` gives them.
+            buffers: Buffers by name, likewise. They are not changed.
+            args: The module's inputs.
+            key: What dropout and other noise draw from.
+            training: Whether the module runs in training mode.
+            kwargs: The module's keyword inputs.
+        """
+        self._net.settings.follow()
+        return apply(self._net, tree.map(torch.clone, params), buffers, args, kwargs, key, training)
+
+    def module(self, params: Tensors, buffers: Tensors) -> nn.Module:
+        """An ordinary module that holds copies of these tensors.
+
+        Args:
+            params: Parameters by name, as `init` gives them.
+            buffers: Buffers by name, likewise.
+        """
+        return self._net.module(params, buffers)
+
+
+def apply(
+    net: Net,
+    params: Tensors,
+    buffers: Tensors,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: Tensor | None,
+    training: bool,
+) -> tuple[Any, Tensors]:
+    """As `Model.apply`, where the module may write to `params`."""
+
+    def required_key() -> Tensor:
+        if key is None:
+            raise InputError("It draws random numbers. Pass key=funcgan.random.key(seed).")
+        return plain_key(key)
+
+    for kind, given, names in (("params", params, net.param_slots), ("buffers", buffers, net.buffer_slots)):
+        if difference := sorted(set(given) ^ set(names.values())):
+            raise InputError(f"{kind} must have the names that init() gives; these differ: {difference}.")
+    store = {net.name: buffers}
+    with KeyedDraws(required_key):
+        outputs = net.call(params, store, args, kwargs, training=training)
+    return outputs, store[net.name]

@@ -1,0 +1,175 @@
+"""Carries what a user sets on their module between steps, such as a fade-in weight, to its private copies."""
+
+import copy
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from funcgan import _packing
+from funcgan._modules.copying import submodules
+from funcgan.errors import FuncganWarning
+
+_MACHINERY = frozenset(vars(nn.Module()))
+_WIRING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+_LARGEST, _DEPTH = 1024, 3
+_ABSENT = object()
+
+Holder = dict[Any, Any] | list[Any]
+
+
+def _items(holder: Holder) -> dict[Any, Any]:
+    return holder if isinstance(holder, dict) else dict(enumerate(holder))
+
+
+def _nested(path: str, value: Any, depth: int) -> Iterator[tuple[str, Holder]]:
+    if not isinstance(value, dict | list):
+        if callable(value) or isinstance(value, Tensor | types.ModuleType | torch.optim.Optimizer):
+            return
+        value = getattr(value, "__dict__", None)
+    if value is not None and len(value) <= _LARGEST and depth <= _DEPTH:
+        yield path, value
+        for key, item in _items(value).items():
+            if depth or key not in _MACHINERY:
+                yield from _nested(f"{path}.{key}".lstrip("."), item, depth + 1)
+
+
+def _holders(module: nn.Module) -> dict[str, Holder]:
+    """By path, each dict or list in which the module keeps an attribute or a part of one."""
+    found: dict[str, Holder] = {}
+    for prefix, layer in submodules(module):
+        found |= _nested(prefix, vars(layer), 0)
+        stock = type(layer).__module__.startswith("torch.")  # Their buffers are statistics, never settings.
+        for name in _WIRING if stock else (*_WIRING, "_buffers"):
+            found[f"{prefix}.{name}".lstrip(".")] = vars(layer)[name]
+    return found
+
+
+def _stamp(array: Tensor | np.ndarray) -> Any:
+    """Changes when the array is written to."""
+    return array._version if isinstance(array, Tensor) else array.tobytes()  # noqa: SLF001
+
+
+def _is_stamped(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.requires_grad and not value.is_inference()
+    return isinstance(value, np.ndarray) and value.size <= _LARGEST
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.device == second.device and torch.equal(first, second)
+    try:
+        return type(first) is type(second) and bool(np.all(first == second))
+    except (RuntimeError, ValueError):
+        return False
+
+
+class Settings:
+    """Watches `source`, and keeps `template` and its `copies` in step with it."""
+
+    def __init__(self, source: nn.Module, template: nn.Module, label: str) -> None:
+        self._source, self._template, self._label = source, template, label
+        self.copies: list[nn.Module] = []
+        self._buffers: dict[str, tuple[Tensor | None, Tensor]] = {}  # Set by the user: as it was, and is.
+        self._told: set[str] = set()
+        self._lock = threading.Lock()
+        self._remember()
+
+    def start(self) -> None:
+        """A new state is made from the module's buffers as they now are."""
+        self.follow()
+        self._buffers.clear()
+
+    def follow(self) -> bool:
+        """Takes over what has changed. True if the user has set a buffer, which only a state can take."""
+        try:
+            if self._live == self._saved and list(map(_stamp, self._arrays)) == self._stamps:
+                return bool(self._buffers)
+        except (RuntimeError, ValueError):  # An array was replaced, and == has no single answer.
+            pass
+        with self._lock:
+            self._adopt_changes()
+            self._remember()
+        return bool(self._buffers)
+
+    def buffers_set(self, buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The scalar buffers that the user has set since the last step, for a state with `buffers`."""
+        taken = {}
+        while self._buffers:
+            name, (was, now) = self._buffers.popitem()
+            held = buffers.get(name)
+            if held is None or _equal(held, now):
+                continue
+            if was is not None and now.shape == was.shape and bool((held == was.to(held)).all()):
+                taken[name] = now.detach().to(held).expand_as(held).clone()
+            else:
+                self._tell(name, "the state has its own copy of that buffer. Set it with state.replace")
+        return taken
+
+    def _remember(self) -> None:
+        holders = _holders(self._source)
+        self._paths, self._live = list(holders), list(holders.values())
+        self._saved = [holder.copy() for holder in self._live]
+        self._arrays = [x for holder in self._live for x in _items(holder).values() if _is_stamped(x)]
+        self._stamps = list(map(_stamp, self._arrays))
+        self._scalars = {id(x): x.clone() for x in self._arrays if isinstance(x, Tensor) and x.numel() == 1}
+
+    def _adopt_changes(self) -> None:
+        written = {id(x) for x, stamp in zip(self._arrays, self._stamps, strict=True) if _stamp(x) != stamp}
+        twins = [_holders(module) for module in (self._template, *self.copies)]
+        for path, live, saved in zip(self._paths, self._live, self._saved, strict=True):
+            now, was = _items(live), _items(saved)
+            for key in {**was, **now}:
+                new, old = now.get(key, _ABSENT), was.get(key, _ABSENT)
+                if key in _MACHINERY or (new is old and id(new) not in written):
+                    continue
+                prefix, _, last = path.rpartition(".")
+                if last == "_buffers":
+                    if isinstance(new, Tensor):
+                        self._buffers[f"{prefix}.{key}".lstrip(".")] = (self._scalars.get(id(old)), new)
+                elif last in _WIRING:
+                    self._tell(path, "its layers and hooks are fixed. Make a new game")
+                elif not (isinstance(new, Tensor) and new.requires_grad):  # Left by the user's own call.
+                    self._adopt([twin[path] for twin in twins if path in twin], path, key, new)
+
+    def _adopt(self, holders: list[Holder], path: str, key: Any, new: Any) -> None:
+        name = f"{path}.{key}".lstrip(".")
+        values = [_items(holder).get(key, _ABSENT) for holder in holders]
+        layout, leaves = _packing.pack(new)
+        if any(isinstance(getattr(x, "__self__", x), nn.Module) for x in layout.fixed) or any(
+            isinstance(x, Tensor) and x.requires_grad for x in leaves
+        ):
+            self._tell(name, "it refers to layers or weights, which are fixed. Make a new game")
+        elif isinstance(new, int | float | Tensor) and not all(_equal(x, values[0]) for x in values):
+            self._tell(name, "its forward pass has moved the game's own copy. Keep that value in a buffer")
+        elif all(_is_stamped(x) and _packing.pack(x)[0] is layout for x in values) and isinstance(
+            new, Tensor
+        ):
+            for value in values:
+                value.copy_(new)  # In place, so that a compiled step reads it.
+        else:
+            for holder in holders:
+                value = new if new is _ABSENT else copy.deepcopy(new)
+                if isinstance(holder, list):
+                    holder[key : None if new is _ABSENT else key + 1] = [] if new is _ABSENT else [value]
+                elif new is _ABSENT:
+                    holder.pop(key, None)
+                else:
+                    holder[key] = value
+
+    def _tell(self, name: str, why: str) -> None:
+        if name not in self._told:
+            self._told.add(name)
+            warnings.warn(
+                f"{self._label} was changed at {name!r}, which has no effect on training: {why}.",
+                FuncganWarning,
+                stacklevel=2,
+            )

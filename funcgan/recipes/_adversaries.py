@@ -1,0 +1,148 @@
+"""What the generator recipes share: conditioning, augmentation, and the game around their losses."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgan import Context, Game, Latents, Phase, Player, augment, jacobians, losses, optim, penalties
+from funcgan.errors import InputError
+from funcgan.recipes._batch_checks import check_against_generator, split_labels, warn_of_sigmoid
+from funcgan.recipes._options import Augment, GeneratorOptions, check_names
+from funcgan.schedules import Hyper
+
+Labels = tuple[Tensor, ...]  # Empty, or the one extra argument of conditional nets.
+Losses = dict[str, Tensor]
+View = Callable[[Tensor], Tensor]  # One draw of the augmentations.
+
+
+def as_is(samples: Tensor) -> Tensor:
+    return samples
+
+
+class Adversaries:
+    """The nets "generator" and "critic", as a recipe's losses use them."""
+
+    def __init__(
+        self, latents: Latents, loss: losses.Loss, per_sample: bool, options: GeneratorOptions
+    ) -> None:
+        if not isinstance(loss, losses.Loss):
+            raise InputError(
+                f"loss must be a funcgan.losses.Loss, such as funcgan.losses.hinge, not {loss!r}."
+            )
+        if not isinstance(options.get("augment"), Augment | None):
+            raise InputError(
+                f"augment takes a funcgan.recipes.Augment(strength), not {options['augment']!r}."
+            )
+        check_names(options, GeneratorOptions)
+        self.latents, self.loss, self.per_sample = latents, loss, per_sample
+        self._options: dict[str, Any] = dict(options)
+        self._ema, self._augment = self._options.pop("ema", None), self._options.pop("augment", None)
+
+    def split(self, batch: Any) -> tuple[Tensor, Labels]:
+        return split_labels(batch, self.latents.classes)
+
+    def draw(self, ctx: Context, count: int) -> Tensor:
+        return self.latents.draw(ctx.key(), count, ctx.dtype)
+
+    def generate(self, ctx: Context, count: int, labels: Labels) -> Tensor:
+        return ctx.net("generator")(self.draw(ctx, count), *labels)
+
+    def view(self, ctx: Context) -> View:
+        if self._augment is None:
+            return as_is
+        key, strength, kinds = ctx.key(), ctx.variable("augment_strength"), self._augment.kinds
+        return lambda images: augment.augment(key, images, strength, kinds)
+
+    def score(self, ctx: Context, samples: Tensor, labels: Labels, view: View | None = None) -> Tensor:
+        """The critic's scores for `samples`, through `view` or a fresh one."""
+        scores = ctx.net("critic")((view or self.view(ctx))(samples), *labels)
+        if not isinstance(scores, Tensor):
+            raise InputError(
+                f"The critic returns a {type(scores).__name__}, not a tensor of scores. "
+                "Say which output is the score with funcgan.pick(critic, index_or_key)."
+            )
+        return scores
+
+    def score_and_slope(
+        self, ctx: Context, samples: Tensor, labels: Labels, view: View
+    ) -> tuple[Tensor, Tensor]:
+        """The scores, and the mean squared norm of their gradient for `samples`, which is R1 or R2."""
+        seen, pull_back = (samples, None) if view is as_is else torch.func.vjp(view, samples)[:2]
+        scores, gradient = jacobians.scores_and_gradients(
+            ctx.net("critic"), seen, args=labels, per_sample=self.per_sample
+        )
+        return scores, penalties.squared_norm(gradient if pull_back is None else pull_back(gradient)[0])
+
+    def generator_loss(self, ctx: Context, real: Tensor, fake: Tensor, labels: Labels) -> Tensor:
+        real_scores = self.score(ctx, real, labels) if self.loss.paired else None
+        return self.loss.generator(real_scores, self.score(ctx, fake, labels))
+
+    def observe(self, ctx: Context, real_scores: Tensor, fake_scores: Tensor) -> None:
+        """Logs how the critic is doing, and adapts the augmentation to that."""
+        real, fake = real_scores.mean(), fake_scores.mean()
+        if self._augment is not None and self._augment.target is not None:
+            border = 0 if self.loss.centred else (real + fake) / 2
+            _adapt(ctx, self._augment, self._augment.target, (real_scores - border).sign().mean())
+        if self.loss.estimates_distance:
+            ctx.log(wasserstein=-self.loss.critic(real_scores, fake_scores))
+        else:
+            ctx.log(real_score=real, fake_score=fake)
+
+    def phase(self, name: str, loss: Callable[..., Losses], *settings: Any, **when: Any) -> Phase:
+        """A phase of the player `name`, whose loss is `loss(self, *settings, ctx, batch)`."""
+        return Phase(name, functools.partial(loss, self, *settings), when.pop("players", name), **when)
+
+    def game(
+        self,
+        nets: Mapping[str, nn.Module],
+        generator_optimizer: optim.Optimizer,
+        critic_optimizer: optim.Optimizer,
+        phases: Sequence[Phase],
+        variables: Mapping[str, Hyper],
+    ) -> Game:
+        """Every net but the critic belongs to the player "generator"."""
+        variables = dict(variables)
+        if self._augment is not None:
+            variables["augment_strength"] = self._augment.strength
+            if self._augment.target is not None:
+                variables["augment_sign_sum"] = 0.0
+        players = {
+            "generator": Player([name for name in nets if name != "critic"], generator_optimizer),
+            "critic": Player("critic", critic_optimizer),
+        }
+        ema = {} if self._ema is None else {"generator": self._ema}
+        return Game(
+            nets,
+            players,
+            phases,
+            variables=variables,
+            ema=ema,
+            latents=self.latents,
+            check_batch=self._check,
+            **self._options,
+        )
+
+    def _check(self, ctx: Context, batch: Any) -> None:
+        real, labels = self.split(batch)
+        check_against_generator(ctx, real, labels, self.latents)
+        warn_of_sigmoid(ctx, self.loss, real, *labels)
+
+
+def generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
+    real, labels = pair.split(batch)
+    return {"generator": pair.generator_loss(ctx, real, pair.generate(ctx, len(real), labels), labels)}
+
+
+def _adapt(ctx: Context, policy: Augment, target: float, sign: Tensor) -> None:
+    # The decision rests on finished steps alone, so all ranks and micro-batches make the same one.
+    strength, total = ctx.variable("augment_strength"), ctx.variable("augment_sign_sum")
+    due = (ctx.step % policy.every == 0) & (ctx.step > 0)
+    adapted = augment.adapt_strength(
+        strength, total / policy.every, target=target, step_size=policy.every / policy.ramp_steps
+    )
+    ctx.set("augment_strength", torch.where(due, adapted, strength))
+    ctx.set("augment_sign_sum", torch.where(due, sign, total + sign))
+    ctx.log(real_sign=sign, augment_strength=strength)

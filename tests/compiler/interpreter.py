@@ -1,0 +1,12 @@
+"""A route for tests: the graph after every CPU pass, run op by op."""
+
+from funcgan._compiler import routes
+from funcgan._compiler.cpu import hoist, inline_convolutions, inline_products
+
+CPU_PASSES = (*routes.PASSES["cpu"], inline_convolutions, inline_products, hoist)
+
+
+def interpreted(graph, announce):
+    announce()
+    module, wiring = graph.lower(CPU_PASSES)
+    return (lambda tensors: module(*tensors)), wiring

@@ -1,0 +1,103 @@
+"""Small games to rehearse. Each function takes a recipe's options, and gives a game and a batch."""
+
+import torch
+from torch import nn
+
+import funcgan as fg
+from examples import wgan_gp
+from funcgan.recipes import Augment, Penalty
+
+mlp = fg.nets.mlp
+
+
+def example(**options):
+    """What `python examples/wgan_gp.py` trains."""
+    digits = fg.data.load("digits")
+    nets = fg.nets.default_pair(digits.shape, wgan_gp.LATENT_SIZE)
+    return wgan_gp.wgan_gp(*nets, **options), digits.batch(range(64))
+
+
+def dcgan(**options):
+    nets = fg.nets.default_pair((1, 16, 16), 4, width=4)
+    return fg.recipes.wgan_gp(*nets, (4,), ema=fg.Ema(), **options), torch.rand(4, 1, 16, 16) * 2 - 1
+
+
+def stylegan2(**options):
+    mapping, synthesis = (
+        fg.nets.StyleMapping(8, 8, depth=1),
+        fg.nets.StyleSynthesis(16, 3, 8, width=2, max_width=2),
+    )
+    critic = fg.nets.StyleCritic(16, 3, width=2, max_width=2)
+    game = fg.recipes.stylegan2(mapping, synthesis, critic, (8,), augment=Augment(0.6, target=0.6), **options)
+    return game, torch.rand(4, 3, 16, 16) * 2 - 1
+
+
+class HostNoise(nn.Module):
+    """Draws and computes on the host, then copies, as much published code does."""
+
+    def forward(self, x):
+        noise = torch.randn(x.shape) * torch.linspace(0, 1, x.shape[1]) + torch.empty(x.shape).uniform_()
+        return x + (noise * torch.tensor([0.1])).to(x.device)
+
+
+def stock_layers(**options):
+    """For these, torch picks other ops on CUDA than on the CPU."""
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    critic = nn.Sequential(normed, nn.RMSNorm(8), nn.Tanh(), nn.Dropout(0.3), HostNoise(), nn.Linear(8, 1))
+    penalties = [Penalty("dragan", 1.0)]
+    return fg.recipes.gan(nn.Linear(2, 8), critic, (2,), penalties=penalties, **options), torch.rand(16, 8)
+
+
+def points():
+    return torch.randn(8, 2)
+
+
+def labels():
+    return torch.arange(8) % 3
+
+
+def extragradient(**options):
+    return fg.recipes.gan(mlp([2, 2]), mlp([2, 4, 1]), (2,), order="extragradient", **options), points()
+
+
+def r3gan(**options):
+    nets = fg.nets.default_pair((2,), 2, width=4, classes=3)
+    return fg.recipes.r3gan(*nets, (2,), classes=3, **options), (points(), labels())
+
+
+def unrolled_gan(**options):
+    return fg.recipes.unrolled_gan(mlp([2, 2]), mlp([2, 4, 1]), (2,), unroll=1, **options), points()
+
+
+def cluster_gan(**options):
+    return fg.recipes.cluster_gan(
+        mlp([5, 2]), mlp([2, 4, 1]), mlp([2, 5]), (2,), clusters=3, **options
+    ), points()
+
+
+def adda(**options):
+    return fg.recipes.adda(mlp([2, 4]), mlp([4, 1]), **options), (points(), points())
+
+
+def dann(**options):
+    return fg.recipes.dann(mlp([2, 4]), mlp([4, 1]), mlp([4, 3]), **options), ((points(), labels()), points())
+
+
+def classifier(**options):
+    return fg.recipes.classifier(mlp([2, 4]), mlp([4, 3]), **options), (points(), labels())
+
+
+FP32 = [
+    example,
+    dcgan,
+    stylegan2,
+    stock_layers,
+    extragradient,
+    r3gan,
+    unrolled_gan,
+    cluster_gan,
+    adda,
+    dann,
+    classifier,
+]
+HALF = [(dcgan, "bf16"), (example, "fp16")]

@@ -1,0 +1,110 @@
+"""Takes a function through funcgan's CUDA route with no GPU.
+
+It is traced on fake CUDA tensors, lowered, and handed to `torch.compile`, which writes Triton kernels for a
+stand-in H100. ptxas builds them. A forked process then runs the program with those kernels interpreted.
+"""
+
+import functools
+import io
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from cuda_rehearsal import generated, stand_in
+from cuda_rehearsal.generated import Wrapper
+from cuda_rehearsal.stand_in import CUDA, OnHost, on_device
+
+import funcgan as fg
+from funcgan._compiler import routes
+from funcgan._compiler.graph import Graph, Signature, values_of
+from funcgan._compiler.places import Places
+from funcgan._compiler.program import Program
+from funcgan._compiler.python_state import Effects
+from funcgan._engine.game import runner_of
+from funcgan._packing import dense, pack, unpack
+
+install = functools.cache(functools.partial(stand_in.install, Wrapper))
+
+
+class HostWork(AssertionError):
+    """A phase has a tensor on the host, or copies between devices."""
+
+
+class FakeGraph(Graph):
+    """The inputs that a graph makes for itself are fake too."""
+
+    def _placed(self, constant):
+        with OnHost(on_device):
+            return super()._placed(constant)
+
+    def extra_inputs(self, values):
+        with OnHost(on_device):
+            return super().extra_inputs(values)
+
+    def lower(self, device_passes):
+        module, wiring = super().lower(device_passes)
+        copied = [x for i, x in enumerate(self.trace.constants) if i not in self.trace.literals]
+        made = fg.tree.leaves([node.meta.get("val") for node in module.graph.nodes])
+        if strays := [x for x in (*copied, *made) if x.device != CUDA]:
+            raise HostWork(
+                f"{len(strays)} tensors are on the host, the first of shape {tuple(strays[0].shape)}"
+            )
+        self.module = module
+        return module, wiring
+
+
+class Rehearsal:
+    """`function`, which returns a tuple, compiled for CUDA twins of `arguments`."""
+
+    def __init__(self, function, *arguments, signature=None, assemble=True):
+        packed = [pack(fg.tree.map(on_device, unpack(dense(pack(argument))))) for argument in arguments]
+        self._values = values_of(packed)
+        self.graph = FakeGraph(
+            function, packed, signature or Signature(), Effects(Places()), range(len(self._values))
+        )
+        route = routes.choose(self.graph.device, True)
+        kernel, wiring = route(self.graph, lambda: None)
+        self._program = Program(self.graph, kernel, wiring)
+        inputs = self.graph.inputs
+        kernel([inputs[index] for index in wiring.used])
+        self.wrapper = Wrapper.latest
+        if self.wrapper.host_work:
+            raise HostWork(f"The generated code has {self.wrapper.host_work}")
+        for each in self.wrapper.kernels.values() if assemble else ():
+            each.assemble()
+
+    def run(self):
+        global _running
+        _running = self
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            return torch.load(io.BytesIO(child.submit(_interpret).result()), weights_only=False)
+
+
+def _interpret():
+    generated.use_interpreter()
+    results = _running._program(_running._values)
+    results = results and fg.tree.map(lambda x: getattr(x, "host", x), tuple(map(unpack, results)))
+    torch.save(results, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def stages(game):
+    return {stage.name: stage for stage in runner_of(game).stages}
+
+
+def error(found, expected, start):
+    """The worst error of a float tensor for its norm, or of all the optimisers' states for their change."""
+    found, expected, start = map(fg.tree.named_leaves, (found, expected, (start,)))
+    errors, gaps, changes = {}, [0.0], [1e-12]
+    for name, want in expected.items():
+        got = found[name]
+        assert (got.shape, got.dtype) == (want.shape, want.dtype) and got.is_contiguous(), name
+        if not want.is_floating_point():
+            errors[name] = float(not torch.equal(got, want))
+            continue
+        errors[name] = float(((got - want).norm() / (want.norm() + 0.1)).nan_to_num(torch.inf))
+        if name.startswith("0/optimizers"):
+            gaps.append(float((got - want).norm()))
+            changes.append(float((want - start[name]).norm()))
+    errors["the optimisers' moments"] = sum(gaps) / sum(changes)
+    return max(errors.items(), key=lambda item: item[1])
