@@ -11,8 +11,9 @@ from funcgan.recipes._options import GameOptions, GeneratorOptions
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRO = """# API reference
 
-Every public name, with `import funcgan as fg`. This page is generated from the docstrings, and
-`help()` adds the types. Anything that is not listed here is private. A recipe's default optimisers are in [recipes](recipes.md).
+Every public name, with `import funcgan as fg`. This page is generated from the docstrings, and `help()` adds
+the types. Anything that is not listed here is private. A recipe's default optimisers are in
+[recipes](recipes.md).
 """
 
 

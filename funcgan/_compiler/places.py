@@ -115,8 +115,8 @@ class Places:
         return name, self._add((id(mapping), key), Place(name, read, write, kind))
 
     def attribute(self, name: str, owner: Any, key: str) -> tuple[str, Any]:
-        read: Callable[[], Any]
-        read, write = functools.partial(getattr, owner, key, MISSING), functools.partial(setattr, owner, key)
+        read: Callable[[], Any] = functools.partial(getattr, owner, key, MISSING)
+        write = functools.partial(setattr, owner, key)
         return name, self._add((id(owner), key), Place(name, read, write))
 
     def _keys(self, name: str, mapping: Any) -> None:
