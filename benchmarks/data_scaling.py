@@ -2,7 +2,8 @@
 
     python benchmarks/data_scaling.py [--json results.json]
 
-Each case runs in a forked process (Linux or macOS). Memory is the rise of its peak resident size.
+Each case runs in a forked process (Linux or macOS). Time is its CPU time on one thread, and memory is the
+rise of its peak resident size.
 """
 
 import argparse
@@ -21,12 +22,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
-from funcgan.data import Batches, load
+from funcgan import metrics, nets
+from funcgan.data import Batches, Records, load
 
 BATCHES = 50_000
+ADULT_ROWS, SIZES = 32_561, (2, 3, 5, 6, 7, 9, 15, 16, 42)
 
 
 class Case(NamedTuple):
@@ -56,6 +60,16 @@ def make_german_table(path: Path, count: int) -> None:
     make_table(path, count, ";", ",")
 
 
+def make_records(path: Path, count: int) -> None:
+    """As wide as Adult, with a date and empty cells besides."""
+    draw = np.random.RandomState(0)
+    table = {f"word{size}": [f"kind {code}" for code in draw.zipf(1.5, count) % size] for size in SIZES}
+    table |= {f"count{high}": list(draw.randint(0, high, count)) for high in (16, 70, 100, 1_000_000)}
+    table["fee"] = list(np.where(draw.rand(count) < 0.9, 0, draw.lognormal(5, 1, count).round(2)))
+    table["day"] = list(np.datetime64("2020-01-01") + draw.randint(0, 2000, count))
+    pd.DataFrame(table).mask(draw.rand(count, len(table)) < 0.02).to_csv(path, index=False)
+
+
 def make_array(path: Path, count: int) -> None:
     np.savez(path, x=np.random.RandomState(0).randint(0, 256, (count, 28, 28), np.uint8))
 
@@ -76,11 +90,22 @@ def stream(path: Path) -> object:
     return deque(islice(Batches(np.load(path), 64), BATCHES), maxlen=1)
 
 
+def sample_and_score(path: Path) -> object:
+    records = Records(path, holdout=0.2)
+    generator = nets.MLPGenerator(records.shape, records.columns.latent_size, tanh=False)
+    new = records.columns.sample(generator, len(records))
+    return metrics.compare_tables(records.held_out, new, training=records.rows)
+
+
 CASES = [
     Case("256×192 JPEGs to 64 px, first load", 500, make_photos, load_64, "photos"),
     Case("the same from the cache", 500, make_photos, load_64, "photos"),
     Case("CSV rows of 16 numbers", 20_000, make_table, load, "table.csv"),
     Case("the same with decimal commas", 20_000, make_german_table, load, "german.csv"),
+    Case("CSV rows of 15 mixed columns, as Records", ADULT_ROWS, make_records, Records, "records.csv"),
+    Case(
+        "the same, with new rows made and scored", ADULT_ROWS, make_records, sample_and_score, "records.csv"
+    ),
     Case("28 px images in .npz to 32 px", 10_000, make_array, load_32, "images.npz"),
     Case(f"2-D points, {BATCHES:,} batches of 64", 100_000, make_points, stream, "points.npy"),
 ]
@@ -92,9 +117,9 @@ def peak_megabytes() -> float:
 
 def measure(run: Callable[[Path], object], path: Path) -> dict[str, float]:
     torch.set_num_threads(1)
-    before, start = peak_megabytes(), time.perf_counter()
+    before, start = peak_megabytes(), time.process_time()
     run(path)
-    return {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
+    return {"seconds": time.process_time() - start, "megabytes": peak_megabytes() - before}
 
 
 def forked(function: Callable[..., Any], *arguments: object) -> Any:
@@ -109,7 +134,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     results = []
-    print("| Case | Items | Seconds | Peak MB |\n|---|---|---|---|")
+    print("| Case | Items | CPU seconds | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FUNCGAN_CACHE"] = str(Path(scratch, "cache"))
         for case in CASES:

@@ -20,7 +20,7 @@ import torch
 
 import funcgan as fg
 
-STEPS, BATCH_SIZE = 6000, 256  # Those of `funcgan train tabular`.
+STEPS, BATCH_SIZE = 10_000, 256  # Those of `funcgan train tabular`.
 
 
 def by_funcgan(train: pd.DataFrame, seed: int) -> pd.DataFrame:

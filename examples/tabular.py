@@ -9,7 +9,7 @@ import funcgan as fg
 KINDS = "category, boolean, integer, decimal, date, date:%d/%m/%Y, identifier or text"
 
 
-@fg.cli.command(data="table.csv", steps=6000, batch_size=256)
+@fg.cli.command(data="table.csv", steps=10_000, batch_size=256)
 def main(
     run: fg.cli.Run,
     kind: Annotated[
@@ -17,7 +17,7 @@ def main(
     ] = None,
     holdout: Annotated[float, Option(help="The share of rows that is kept for funcgan evaluate.")] = 0.2,
     width: Annotated[int, Option(help="Units in each hidden layer.")] = 256,
-    lr: Annotated[float, Option(help="Adam's rate, for both nets. It falls to a tenth.")] = 2e-3,
+    lr: Annotated[float, Option(help="Adam's rate, for both nets. It falls to a tenth.")] = 5e-3,
     gamma: Annotated[
         float | None, Option(help="The penalties' weight. By default larger for fewer rows.")
     ] = None,

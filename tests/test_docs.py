@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("docs/precision.md", "loss"),
         ("docs/distributed.md", "info"),
         ("docs/nets.md", "augmented"),
+        ("docs/tables.md", "state"),
         ("docs/modules.md", None),
     ],
 )

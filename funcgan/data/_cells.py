@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+NUL = "\uffff"  # Stands in for that character, at which pandas would cut a cell.
+
 _MISSING = re.compile(
     r"|[-–—?.]|n/?a|n\.a\.?|<na>|[+-]?nan|null|none|nil|missing|[+-]?(inf|infinity|∞)|#n/a|#[\w/]+[!?]",
     re.IGNORECASE,
@@ -66,5 +68,5 @@ def guard_formula(text: str) -> str:
 
 def text_of(cell: str) -> str:
     """A name or label as it was meant: trimmed, composed, and without the apostrophe of `guard`."""
-    cell = unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip())
+    cell = unicodedata.normalize("NFC", cell.replace("\xa0", " ").replace(NUL, "\0").strip())
     return cell[1:] if cell.startswith("'") and _FRAGILE.fullmatch(cell[1:]) else cell

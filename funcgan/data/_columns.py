@@ -209,20 +209,14 @@ def decode(
             f"Samples of shape {vectors.shape} are not this table's. Use the generator trained on it."
         )
     blocks, scores = np.split(vectors, [sum(columns.sizes)], axis=1)
-    blocks = blocks if noise is None else blocks + noise.gumbel(size=blocks.shape)
-    slots = {index: blocks[:, end - each[index].size : end].argmax(1) for index, end in columns.ends.items()}
-    for index, slot in held.items():
-        slots[index][:] = slot
-    for _ in range(2):  # Mending one cell may call for another. Fixed values go first.
-        for fires, other, slot in _rules(columns, slots, [*held, *columns.learned]):
-            if other not in held:
-                slots[other][fires] = slot
+    slots = _choose(columns, blocks + (0 if noise is None else noise.gumbel(size=blocks.shape)), held)
     score_of = dict(zip(columns.scored, scores.T, strict=True))
     cells = {index: each[index].cells(slots[index], score_of.get(index)) for index in sorted(slots)}
     slots |= {index: each[index].slots(cells[index]) for index in columns.scored}  # Rounding may move them.
     valid = np.isfinite(vectors).all(axis=1)
-    for fires, other, slot in _rules(columns, slots, columns.learned):
-        valid[fires] &= slots[other][fires] == slot
+    for index in slots:
+        for slot, other, implied in each[index].rules:
+            valid &= (slots[index] != slot) | (slots[other] == implied)
     typed = {each[index].name: each[index].typed(values[valid]) for index, values in cells.items()}
     return pd.DataFrame({name: pd.Series(values, dtype=values.dtype) for name, values in typed.items()})
 
@@ -275,12 +269,19 @@ def _iso(dates: "pd.Series", unit: Any) -> list[str]:
     return [text.replace("T", " ") for text in np.datetime_as_string(dates.to_numpy(), unit).tolist()]
 
 
-def _rules(
-    columns: Columns, slots: Mapping[int, np.ndarray], order: Sequence[int]
-) -> Iterator[tuple[np.ndarray, int, int]]:
-    for index in order:
-        for slot, other, implied in columns.each[index].rules:
-            yield slots[index] == slot, other, implied
+def _choose(columns: Columns, blocks: np.ndarray, held: Mapping[int, int]) -> dict[int, np.ndarray]:
+    """Each column's highest slot among those that the rules and the columns before it allow."""
+    each, slots = columns.each, dict[int, np.ndarray]()
+    logits = {index: blocks[:, end - each[index].size : end] for index, end in columns.ends.items()}
+    # An early column keeps its shares, so categories come before amounts, and many of them before few.
+    for index in sorted(logits, key=lambda i: (i not in held, each[i].is_numeric, -each[i].size)):
+        for slot, other, implied in each[index].rules:
+            if other in slots:
+                logits[index][slots[other] != implied, slot] = -np.inf
+        slots[index] = np.full(len(blocks), held[index]) if index in held else logits[index].argmax(1)
+        for slot, other, implied in each[index].rules:
+            logits[other][slots[index] == slot, implied] = np.inf
+    return slots
 
 
 def _likely(

@@ -1,5 +1,6 @@
 """What kind of value each column of a table holds, and its cells as such values."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -45,7 +46,7 @@ def read_typed(
         _check_size(*frame.shape)
         if frame.columns.has_duplicates or not all(isinstance(name, str | int) for name in frame):
             raise InputError("Give each column a name of its own, which is a string or a whole number.")
-    elif isinstance(source, PathLike):
+    elif isinstance(source, str | os.PathLike):
         options.check_for("tables of records")
         with reading(source):
             frame, decimal = _read_cells(Path(source).expanduser(), options)
@@ -71,7 +72,7 @@ def _check_size(rows: int, columns: int) -> None:
 def _read_cells(path: Path, options: Options) -> tuple[pd.DataFrame, str]:
     """Strings under the rows' numbers, and the decimal mark."""
     check_file(path)
-    sheet = Sheet(path, options, mixed=True)
+    sheet = Sheet(path, replace(options, mixed=True))
     # Lines bound the rows, unless quoted cells span lines.
     _check_size(0 if b'"' in sheet.content else sheet.content.count(b"\n") - 1000, len(sheet.titles))
     parts = []
@@ -83,7 +84,7 @@ def _read_cells(path: Path, options: Options) -> tuple[pd.DataFrame, str]:
     decimal = sheet.decimal(
         (line, index, cell)
         for index, cells in distinct.items()
-        if all(is_number(cell) or is_missing(cell) for cell in cells[:200])
+        if _mostly(is_number(cell) for cell in cells[:200] if not is_missing(cell))
         for line, cell in cells.items()
     )
     present = [index for index in frame if sheet.titles[index] or "".join(distinct[index]).strip()]
@@ -123,7 +124,9 @@ def _typed(cells: pd.Series, given: str | None, decimal: str, from_file: bool) -
         strays = [
             i for i in values.index[values.isna() & distinct.notna()] if not is_missing(str(distinct[i]))
         ]
-        mostly = values.count() > _FEW and counts[strays].sum() < 0.1 * counts[distinct.notna()].sum()
+        # A few repeated numbers beside a word, as in 1, 2, 3+, are categories.
+        filled = counts[distinct.notna()].sum()
+        mostly = values.count() > min(_FEW, filled / 2) and counts[strays].sum() < filled / 10
         if strays and (mostly or kind in ("integer", "decimal", "date")):
             what = "date" if column.kind == "date" else "number"
             raise InputError(
@@ -145,10 +148,12 @@ def _typed(cells: pd.Series, given: str | None, decimal: str, from_file: bool) -
     elif not kind and column.kind == "integer" and _is_numbering(values, counts):
         column = replace(column, kind="identifier")
     if not given and not column.is_learned:
-        units = " Without their units its numbers would be learned." * (
-            values.dtype == object and _have_units(values)
-        )
-        warn(f"Column {column.name!r} is {column.fate}.{units} To learn it, set {_setting(column, 'KIND')}.")
+        if values.dtype == object and _have_units(values):
+            raise InputError(
+                f"Column {column.name!r} has numbers with a unit, such as {values.dropna().iloc[0]!r}. "
+                f"Remove the unit, or leave the column unlearned: {_setting(column, 'text')}."
+            )
+        warn(f"Column {column.name!r} is {column.fate}. To learn it, set {_setting(column, 'KIND')}.")
     return values.reindex(codes).reset_index(drop=True), column
 
 
@@ -238,7 +243,10 @@ def _is_numbering(values: pd.Series, counts: pd.Series) -> bool:
 
 
 def _have_units(values: pd.Series) -> bool:
-    return _mostly(is_quantity(text) and not is_number(text) for text in map(str, values.dropna()[:200]))
+    """One unit throughout, which codes such as `12AB` do not have."""
+    texts = [text for text in map(str, values.dropna()[:200]) if not is_missing(text)]
+    units = {re.sub(r"[\d\s.,()+-]", "", text) for text in texts} - {""}
+    return len(units) == 1 and all(map(is_quantity, texts))
 
 
 def _mostly(answers: Iterable[object]) -> bool:

@@ -48,7 +48,7 @@ def read_table(path: Path, options: Options) -> TextTable:
         for index in unused:
             if any(map(is_number, set(cells[:, index]))):  # so this column holds numbers after all
                 first = sheet.sample[0]
-                _number(sheet, first.line, index, "".join(first.cells[index : index + 1]), decimal)
+                _number(sheet, first.line, index, first.cell(index), decimal)
     table = np.concatenate(parts)
     if not len(table):
         raise InputError(f"{path} holds no rows of numbers. Give a table with at least one.")

@@ -44,6 +44,9 @@ class Options:
     skip_notes: bool | None = None
     # Read as version 0.1.0 did, faults included, for a run that began on that reading.
     earlier: bool = False
+    # A table for `Records`, which may lack numbers and takes the likelier reading of a doubtful row. Stored
+    # runs depend on how a table of numbers is read, so there such a row is read as in 0.1.0, with a warning.
+    mixed: bool = False
 
     def __post_init__(self) -> None:
         choices = {
@@ -73,7 +76,7 @@ class Options:
         """Refuse an option that would have no effect. Asking to skip unreadable files is always harmless."""
         for field in fields(self):
             given = getattr(self, field.name) is not None
-            if given and field.name not in {*_APPLY_TO[kind], "skip_unreadable", "earlier"}:
+            if given and field.name not in {*_APPLY_TO[kind], "skip_unreadable", "earlier", "mixed"}:
                 raise InputError(f"{option(field.name)} does not apply to {kind}. Leave it out.")
 
 

@@ -17,11 +17,11 @@ from funcgan.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_SLOTS = 5000
+MAX_SLOTS = 20_000
 
 _FEWEST_ROWS = 10
 _SUPPORT = 5  # Rows that it takes to believe in an exact value, or in a rule.
-_EXACT_VALUES = 20
+_FEW_VALUES, _MOST_SPIKES = 20, 32
 _CHANCE = 1e-4  # A rule that independent columns would keep more often than this is taken for luck.
 
 
@@ -134,8 +134,7 @@ def _fitted(column: Column, typed: "pd.Series") -> Column:
         column = replace(column, unit=unit)
     numbers = column.numbers(filled)
     distinct, counts = np.unique(numbers, return_counts=True)
-    exact = (counts >= _SUPPORT) & ((counts >= len(numbers) / _EXACT_VALUES) | (distinct == 0))
-    exact |= len(distinct) <= max(1, min(_EXACT_VALUES, len(numbers) / _SUPPORT))
+    exact = _are_exact(distinct, counts)
     others = numbers[~np.isin(numbers, distinct[exact])]
     places, step = _grid(distinct)
     return replace(
@@ -145,6 +144,15 @@ def _fitted(column: Column, typed: "pd.Series") -> Column:
         places=places,
         step=step,
     )
+
+
+def _are_exact(distinct: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Which numbers are learned as categories, since what goes with one may not go with its neighbours."""
+    if len(distinct) <= max(1, min(_FEW_VALUES, counts.sum() / _SUPPORT)):
+        return np.ones(len(distinct), bool)
+    common = (counts >= _SUPPORT) & ((counts >= counts.sum() / _FEW_VALUES) | (distinct == 0))
+    spike = counts >= max(4 * _SUPPORT, 3 * np.median(counts))
+    return common | (spike & (counts > np.sort(counts)[-_MOST_SPIKES - 1 :][0]))
 
 
 def _grid(distinct: np.ndarray) -> tuple[int | None, float]:

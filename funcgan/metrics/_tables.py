@@ -84,12 +84,11 @@ def _on_one_scale(sides: "list[pd.Series]") -> list[np.ndarray]:
 
 
 def _likeness(real: np.ndarray, new: np.ndarray) -> float:
-    values, codes = np.unique(np.concatenate([real, new]), return_inverse=True)
-    first, second = (
-        np.bincount(part, minlength=len(values)) / len(part) for part in np.split(codes, [len(real)])
-    )
-    gaps = first - second
-    return 1 - (abs(gaps.cumsum()).max() if real.dtype.kind == "f" else abs(gaps).sum() / 2)
+    if are_numbers := real.dtype.kind == "f":
+        real, new = np.split(np.unique(np.concatenate([real, new]), return_inverse=True)[1], [len(real)])
+    size = 1 + max(real.max(), new.max())
+    gaps = np.bincount(real, minlength=size) / len(real) - np.bincount(new, minlength=size) / len(new)
+    return 1 - (abs(gaps.cumsum()).max() if are_numbers else abs(gaps).sum() / 2)
 
 
 def _binned(real: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

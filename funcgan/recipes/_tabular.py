@@ -32,9 +32,9 @@ from funcgan.recipes._options import GameOptions, check_names
 def tabular(
     records: Records,
     *,
-    steps: int = 6000,
+    steps: int = 10_000,
     width: int = 256,
-    lr: float = 2e-3,
+    lr: float = 5e-3,
     gamma: float | None = None,
     share_weight: float = 1.0,
     device: torch.device | str = "cpu",
@@ -47,7 +47,8 @@ def tabular(
         steps: The steps over which the rate falls to a tenth.
         width: Units in each hidden layer.
         lr: Adam's first rate, for both nets.
-        gamma: The weight of R1 and R2.
+        gamma: The weight of R1 and R2. By default 300 / rows, kept from 0.03 to 1, so that a small table is
+            not learned by heart.
         share_weight: The weight of the term that gives each category its real share.
         device: Where the nets are put.
         **options: `precision`, `compile`, `accumulate` and `distributed`, as `Game` takes them.
@@ -55,7 +56,7 @@ def tabular(
     if not isinstance(records, Records):
         raise InputError(f"tabular takes funcgan.data.Records(table), not a {type(records).__name__}.")
     check_names(options)
-    gamma = 0.1 if gamma is None else gamma
+    gamma = min(max(300 / len(records), 0.03), 1.0) if gamma is None else gamma
     for name, value in (("gamma", gamma), ("share_weight", share_weight)):
         _checks.within(name, value)
     columns = records.columns

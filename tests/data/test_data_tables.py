@@ -1,8 +1,10 @@
 import csv
 import gzip
 import json
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -174,6 +176,69 @@ def test_bad_cell_is_named(read, cell, header, row, column):
 def test_refusals(read, content, options, message):
     with pytest.raises(InputError, match=message):
         read(content, **options)
+
+
+SPECTRA = "510,520,530,kind\n0.5,0.25,1.5,a\n0.75,0.5,2.5,b\n0.25,0.5,3.5,a\n"
+ITEMS = "item,x,y\nbolt,1,2\n# 2 nail,3,4\nnut,5,6\n"
+MEAN = "who,x\nAnn,1\nBob,3\nMean,2\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "warning", "released", "options", "settled"),
+    [
+        (
+            SPECTRA,
+            "row 1 is read as data.*'kind'.*--header",
+            [510, 0.5, 0.75, 0.25],
+            {"header": True},
+            [0.5, 0.75, 0.25],
+        ),
+        (ITEMS, "row 3: skipped as a comment.*--skip-notes", [1, 5], {"skip_notes": False}, [1, 3, 5]),
+        (ITEMS, "row 3: skipped as a comment", [1, 5], {"skip_notes": True}, [1, 5]),
+        (
+            "x,k\n1,a\n--,--\n3,a\n",
+            "row 3: skipped as a rule.*--skip-notes",
+            [1, 3],
+            {"skip_notes": True},
+            [1, 3],
+        ),
+        (MEAN, "row 4: read as data.*means.*--skip-notes", [1, 3, 2], {"skip_notes": True}, [1, 3]),
+        (MEAN.replace("Mean", "Sum"), "row 4: skipped", [1, 3], {"skip_notes": False}, [1, 3, 2]),
+        ("вес,класс\n1,a\n".encode("cp1251"), "garbled.*--encoding", [1], {"encoding": "cp1251"}, [1]),
+    ],
+    ids=["numbers as names", "# kept", "# skipped", "dashes", "mean", "sum", "cp1251"],
+)
+def test_a_doubtful_row_is_read_as_released_until_an_option_settles_it(
+    read, content, warning, released, options, settled
+):
+    label = 0 if content[:3] in ("ite", "who") else -1
+    with pytest.warns(FuncganWarning, match=warning):
+        assert read(content, label=label).values[:, 0].tolist() == released
+    with warnings.catch_warnings(action="error"):
+        assert read(content, label=label, **options).values[:, 0].tolist() == settled
+
+
+def test_cyrillic_far_down_a_file_is_noticed(read):
+    with pytest.warns(FuncganWarning, match="--encoding"):
+        read(("x,y\n" + "1.5,a\n" * 200 + "2,серый волк\n" * 50).encode("cp1251"), label="y")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("index", [[0, 1, 2], [7, 3, 5], [0, 1, 0]])
+@pytest.mark.parametrize("values", [VALUES, [[1, 2], [3, 4], [5, 6]], [[0.5], [2], [4]]])
+def test_what_pandas_writes_by_default_loads_without_its_index(read, values, index):
+    assert read(pd.DataFrame(values, index).to_csv()).values.tolist() == values
+
+
+def test_rows_are_read_and_counted_across_chunks(read, monkeypatch):
+    monkeypatch.setattr(_sheet, "_CHUNK_CELLS", 1)
+    rows = [f"{row},a\n" for row in range(599)]
+    with pytest.warns(FuncganWarning, match="row 601: skipped as a row of totals"):
+        table = read("".join(["x,k\n", *rows, "1,Total\n"]), label="k")
+    assert table.values[:, 0].tolist() == list(range(599))
+    for place in (398, 399, 400):
+        with pytest.raises(InputError, match=f"row {place + 2} has"):
+            read("".join(["x,k\n", *rows[:place], "1,a,2,3,4\n", *rows[place:]]), label="k")
 
 
 def test_size_limit_holds_after_unzipping(read, monkeypatch):

@@ -1,0 +1,139 @@
+"""The recipe for tables, from Python and from the command line."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import funcgan as fg
+
+NAMES = ["id", "план", "=fee", "day", "note", "χ"]
+
+
+def members(count=300):
+    draw = np.random.default_rng(0)
+    plan = draw.choice(["free", "=1+1", "18-25"], count, p=[0.5, 0.48, 0.02])
+    days = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(draw.integers(0, 300, count), "D"))
+    cells = [
+        np.arange(count) + 1,
+        plan,
+        np.where(plan == "free", 0, draw.lognormal(3, 1, count).round(2)),
+        days.mask(draw.random(count) < 0.2),
+        [f"remark number {row}" for row in range(count)],
+        (draw.normal(size=count) + 2 * (plan == "free")).round(3),
+    ]
+    return pd.DataFrame(dict(zip(NAMES, cells, strict=True)))
+
+
+def command(*arguments):
+    fg.cli.main(list(map(str, arguments)))
+
+
+def test_it_learns_shares_and_dependence():
+    table = members().drop(columns=["id", "note"])
+    records = fg.data.Records(table)
+    game = fg.recipes.tabular(records, steps=400, width=32, compile=False)
+    state = fg.fit(game, game.init(), fg.data.Batches(records, 128), steps=400, progress=False)
+    new = records.columns.sample(game.module(state, "generator", ema=True), 5000)
+    assert new["day"].isna().mean() == pytest.approx(table["day"].isna().mean(), abs=0.03)
+    assert (new["план"] == "18-25").mean() == pytest.approx((table["план"] == "18-25").mean(), rel=0.4)
+    assert new["χ"][new["план"] == "free"].mean() > new["χ"][new["план"] != "free"].mean() + 1
+
+
+def test_the_traced_step_is_the_eager_one(traced):
+    records = fg.data.Records(members(60), {"id": "identifier", "note": "text"})
+    results = []
+    for compile in (False, "require"):
+        torch.manual_seed(0)
+        game = fg.recipes.tabular(records, width=8, compile=compile)
+        results.append(game.step(game.init(), records.batch(range(16)))[1])
+    assert game.compiled
+    torch.testing.assert_close(*results)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tabular")
+    members().to_csv(folder / "table.csv", index=False)
+    small = ("--data", folder / "table.csv", "--no-compile", "--width", 8, "--kind", "id=identifier")
+    command("train", "tabular", *small, "--steps", 4, "--out", folder / "run")
+    return folder / "run"
+
+
+def test_a_stopped_run_resumes_exactly_from_its_folder_alone(run, tmp_path, monkeypatch, capsys):
+    step = fg.Game.step
+
+    def failing(game, state, batch):
+        if state.step == 2:
+            raise OSError("stopped")
+        return step(game, state, batch)
+
+    small = ("--data", run.parent / "table.csv", "--no-compile", "--width", 8, "--kind", "id=identifier")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(fg.Game, "step", failing)
+        command("train", "tabular", *small, "--steps", 4, "--out", tmp_path)
+    command("train", "tabular", "--out", tmp_path)
+    printed = capsys.readouterr()
+    assert "from step 2" in printed.err and "day   date" in printed.out and "60 are held out" in printed.out
+    resumed, whole = (load_file(folder / "checkpoint.safetensors") for folder in (tmp_path, run))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_sample_writes_what_spreadsheets_and_pandas_read_rightly(run, tmp_path):
+    shutil.copy(run / "checkpoint.safetensors", tmp_path)
+    command("sample", tmp_path, "--count", 500, "--out", tmp_path / "new.csv")
+    new = pd.read_csv(tmp_path / "new.csv", parse_dates=["day"])
+    assert list(new) == [name.replace("=", "'=") for name in NAMES] and len(new) == 500
+    assert [new[name].dtype.kind for name in ("id", "'=fee", "day", "χ")] == list("ifMf")
+    assert (
+        set(new["план"]) == {"free", "'=1+1", "18-25"} and new["note"].isna().all() and new["id"].min() == 301
+    )
+    with open(tmp_path / "new.csv", encoding="utf-8-sig") as file:
+        assert {len(row["'=fee"].partition(".")[2]) for row in csv.DictReader(file)} == {2}
+    again = fg.data.Records(tmp_path / "new.csv", {"id": "identifier"})
+    assert set(again.rows["план"]) == {"free", "=1+1", "18-25"} and "=fee" in again.rows
+    command("sample", tmp_path, "--fix", "план==1+1")
+    assert set(pd.read_csv(tmp_path / "generated.csv")["план"]) == {"'=1+1"}
+
+
+def test_evaluate_scores_against_rows_that_were_not_trained_on(run, tmp_path):
+    command("evaluate", run, "--target", "план")
+    figures = json.loads((run / "evaluation.json").read_text())
+    assert (figures["real"], figures["real_rows"], figures["new_rows"]) == ("held-out rows", 60, 240)
+    assert figures["pairs"] < figures["training_rows_score"]["pairs"] and "auc" in figures
+    assert figures["copies"] < 0.05 and (run / "evaluation.png").exists()
+    members(40).to_csv(tmp_path / "other.csv", index=False)
+    command("evaluate", run, "--data", tmp_path / "other.csv")
+    figures = json.loads((run / "evaluation.json").read_text())
+    assert (figures["real"], figures["real_rows"]) == ("other data", 40)
+
+
+def test_the_export_makes_the_rows_that_sample_does(run):
+    command("export", run)
+    command("sample", run, "--count", 50)
+    facts = json.loads((run / "export" / "generator.json").read_text())
+    generator = torch.export.load(run / "export" / "generator.pt2").module()
+    new = fg.data.Columns.from_description(facts["data"]).sample(generator, 50)
+    assert new["χ"].tolist() == pd.read_csv(run / "generated.csv")["χ"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("sample", "--fix", "план"), "COLUMN=VALUE"),
+        (("sample", "--fix", "план=gold"), "no category 'gold'"),
+        (("sample", "--out", "rows.npy"), ".csv or .png"),
+        (("sample", "--out", "table.csv"), "was trained on"),
+        (("evaluate", "--target", "age"), "no column 'age'"),
+    ],
+)
+def test_bad_flags_are_explained(run, arguments, message, capsys, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    with pytest.raises(SystemExit):
+        command(arguments[0], run, *arguments[1:])
+    assert message in capsys.readouterr().err
