@@ -19,7 +19,7 @@ TABLE = pd.DataFrame(
         "city": pd.Series([["Köln", "São Paulo", None, "NA"][row % 4] for row in ROWS], dtype=object),
         "joined": pd.to_datetime(
             [None if row == 5 else f"2023-{row % 12 + 1:02}-{row + 3:02}" for row in ROWS]
-        ),
+        ).as_unit("us"),
         "amount": [np.nan if row % 7 == 0 else row * 150.25 - 200 for row in ROWS],
         "visits": [row * row % 17 + 30.0 for row in ROWS],
         "active": pd.Series([["yes", "no"][row % 3 > 0] for row in ROWS], dtype=object),
