@@ -73,8 +73,9 @@ def _read_cells(path: Path, options: Options) -> tuple[pd.DataFrame, str]:
     """Strings under the rows' numbers, and the decimal mark."""
     check_file(path)
     sheet = Sheet(path, replace(options, mixed=True))
-    # Lines bound the rows, unless quoted cells span lines.
-    _check_size(0 if b'"' in sheet.content else sheet.content.count(b"\n") - 1000, len(sheet.titles))
+    # Lines are quick to count. Some may be titles or notes, and where cells span lines they tell nothing.
+    spans = any("\n" in cell for row in sheet.sample for cell in row.cells)
+    _check_size(0 if spans else sheet.content.count(b"\n") - 1000, len(sheet.titles))
     parts = []
     for lines, cells in sheet.chunks():
         parts.append(pd.DataFrame(cells, lines, dtype=object))

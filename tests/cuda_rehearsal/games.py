@@ -1,5 +1,6 @@
 """Small games to rehearse. Each function takes a recipe's options, and gives a game and a batch."""
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -87,6 +88,14 @@ def classifier(**options):
     return fg.recipes.classifier(mlp([2, 4]), mlp([4, 3]), **options), (points(), labels())
 
 
+def tabular(**options):
+    fees = [0 if row % 2 else row / 4 for row in range(24)]
+    records = fg.data.Records(
+        pd.DataFrame({"plan": list("abc") * 8, "fee": fees, "x": torch.randn(24).numpy()})
+    )
+    return fg.recipes.tabular(records, width=4, **options), records.batch(range(8))
+
+
 FP32 = [
     example,
     dcgan,
@@ -99,5 +108,6 @@ FP32 = [
     adda,
     dann,
     classifier,
+    tabular,
 ]
 HALF = [(dcgan, "bf16"), (example, "fp16")]
