@@ -79,7 +79,7 @@ def run(
     reference = others[LOOP].update(steps, draws)
     errors = {
         name: check_same(
-            name, route.update(steps), reference, 0.02 if "precision" not in options[name] else 0.5
+            name, route.update(steps), reference, half="precision" in options[name]
         )
         for name, route in ours.items()
     }

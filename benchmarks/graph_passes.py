@@ -15,7 +15,7 @@ from funcgan._compiler import passes
 # In fp32, inline_convolutions takes the convolutions that the bf16 rows' passes would.
 SHOWN_ON = {
     "fold_zeros": ("dcgan", "fp32"),
-    "share": ("dcgan", "R1"),
+    "share": ("dcgan", "fp32"),
     "merge_products": ("mlp-784", "fp32"),
     "weight_gradients": ("residual", "fp32"),
     "pointwise_convolutions": ("residual", "bf16"),
@@ -45,12 +45,12 @@ def repeating_step(workload: str) -> measure.Task:
     return lambda: game.step(state, real)
 
 
-def compiled(workload: str, form: str, *without: str) -> measure.Task:
+def compiled(workload: str, precision: str, repeating: bool, *without: str) -> measure.Task:
     passes.disabled.update(without)
-    if form == "R1":
+    if repeating:
         step = repeating_step(workload)
     else:
-        step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile="require", precision=form).step
+        step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile="require", precision=precision).step
     step()
     passes.disabled.clear()
     return step
@@ -67,7 +67,7 @@ def main(
     rows = []
     for name in only or SHOWN_ON:
         case = SHOWN_ON[name]
-        tasks = {"with": compiled(*case), "without": compiled(*case, name)}
+        tasks = {"with": compiled(*case, name == "share"), "without": compiled(*case, name == "share", name)}
         times = measure.interleaved(tasks, rounds=rounds)
         rows.append({"pass": name, "on": ", ".join(case), **measure.summary(times["with"], times["without"])})
     measure.print_table(rows)

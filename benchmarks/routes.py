@@ -131,7 +131,7 @@ def recorded_draws() -> Iterator[list[Tensor]]:
         yield draws
 
 
-def check_same(name: str, update: Update, reference: Update, tolerance: float = 0.02) -> float:
+def check_same(name: str, update: Update, reference: Update, half: bool = False) -> float:
     """The largest relative difference, in the changes of the parameters and in the moments.
 
     Adam's first steps are signs, which rounding can flip near zero, so each change is weighted by its moment.
@@ -140,6 +140,6 @@ def check_same(name: str, update: Update, reference: Update, tolerance: float = 
     for net, (change, moment) in reference.items():
         for own, expected in ((update[net][0] * moment, change * moment), (update[net][1], moment)):
             errors.append(((own - expected).norm() / expected.norm()).item())
-    if not all(error < tolerance for error in errors):
+    if not all(error < (0.5 if half else 0.02) for error in errors):
         raise SystemExit(f"{name} does not compute the hand-written loop's update: relative errors {errors}.")
     return max(errors)

@@ -67,7 +67,7 @@ def jacobian_norms(
 
     Args:
         function: Any callable on a batch.
-        inputs: A tensor or pytree with a first axis over samples.
+        inputs: A tensor with a first axis over samples.
         key: Draws the projections of an estimate.
         projections: How many random projections an estimate averages.
     """

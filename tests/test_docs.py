@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ("page", "result"),
     [
         ("README.md", "info"),
+        ("docs/jit.md", "slope"),
         ("docs/tutorial.md", "samples"),
         ("docs/own-recipe.md", "best"),
         ("docs/recipes.md", "info"),

@@ -168,7 +168,7 @@ class Average:
 
         def toward(mean: Tensor, now: Tensor) -> Tensor:
             return (
-                mean.lerp(now, gain.to(mean.dtype)) if mean.is_floating_point() or mean.is_complex() else now
+                mean.lerp(now, gain.to(mean.dtype)) if _has_a_mean(mean) else now
             )
 
         with torch.set_grad_enabled(_transforms.in_transform()):
@@ -206,13 +206,17 @@ def accumulated(
     return total
 
 
+def _has_a_mean(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _piece(count: int, index: int, leaf: Tensor) -> Tensor:
     return leaf.tensor_split(count)[index] if leaf.ndim else leaf
 
 
 def _joined(total: Outcome, outcome: Outcome, share: float) -> Outcome:
     gradients, variables, logs = tree.map(
-        lambda old, new: old.lerp(new, share) if old.is_floating_point() else new, total[:3], outcome[:3]
+        lambda old, new: old.lerp(new, share) if _has_a_mean(old) else new, total[:3], outcome[:3]
     )
     peak = None if total.peak is None or outcome.peak is None else total.peak.maximum(outcome.peak)
     return Outcome(gradients, variables, logs, peak, outcome.params, outcome.buffers)
@@ -225,7 +229,7 @@ def _across_ranks(spec: Spec, outcome: Outcome, shard: Tensor) -> Outcome:
         return torch.where(shard == 0, value, torch.zeros_like(value))
 
     def share(value: Tensor) -> Tensor:
-        return value / spec.world_size if value.is_floating_point() else first(value)
+        return value / spec.world_size if _has_a_mean(value) else first(value)
 
     renormed = {
         net: {name: own[name] for name in spec.nets[net].renormed} for net, own in outcome.params.items()

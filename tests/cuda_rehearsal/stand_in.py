@@ -116,6 +116,7 @@ def install(load_wrapper):
     config.fx_graph_cache = False  # A hit would load the wrapper by itself.
     torch._functorch.config.enable_autograd_cache = False
     config.use_static_cuda_launcher = False
+    config.shape_padding = False  # Whether to pad a product is decided by timing it.
     fold = joint_graph.UniformValueConstantFolder.run
 
     def fold_on_host(folder):  # It computes one element of each constant for real.

@@ -102,6 +102,12 @@ def renormed_embedding(compile):
     return train(game, [torch.tensor([fg.distributed.rank()])])[0]
 
 
+def complex_buffer(compile):
+    net = nn.Linear(2, 1)
+    net.register_buffer("phase", torch.tensor([1 + 2j]) * (1 + fg.distributed.rank()))
+    return train(solo(net, lambda ctx, x: ctx.net("net")(x).sum(), compile=compile), [torch.ones(1, 2)])[0]
+
+
 def collectives_in_a_step(compile):
     class Counter(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -154,7 +160,7 @@ def main(folder):
     rank, results = fg.distributed.rank(), {}
     scenarios = {name: partial(carried_noise_run, **options) for name, options in JOINED.items()}
     scenarios |= {
-        f.__name__: f for f in (one_overflow, stylegan2, noise, renormed_embedding, collectives_in_a_step)
+        f.__name__: f for f in (one_overflow, stylegan2, noise, renormed_embedding, complex_buffer, collectives_in_a_step)
     }
     for route, compile in (("eager", False), ("traced", "require")):
         with mock.patch.object(routes, "choose", lambda device, mode: interpreted):
