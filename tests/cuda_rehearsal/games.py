@@ -23,14 +23,19 @@ def dcgan(**options):
     return fg.recipes.wgan_gp(*nets, (4,), ema=fg.Ema(), **options), torch.rand(4, 1, 16, 16) * 2 - 1
 
 
-def stylegan2(**options):
-    mapping, synthesis = (
-        fg.nets.StyleMapping(8, 8, depth=1),
-        fg.nets.StyleSynthesis(16, 3, 8, width=2, max_width=2),
-    )
+def style_nets(**options):
+    """Its path-length and R1 phases take these nets through both derivatives."""
+    mapping, synthesis = fg.nets.StyleMapping(8, 8, depth=1), fg.nets.StyleSynthesis(16, 3, 8, width=2, max_width=2)
     critic = fg.nets.StyleCritic(16, 3, width=2, max_width=2)
-    game = fg.recipes.stylegan2(mapping, synthesis, critic, (8,), augment=Augment(0.6, target=0.6), **options)
-    return game, torch.rand(4, 3, 16, 16) * 2 - 1
+    return fg.recipes.stylegan2(mapping, synthesis, critic, (8,), **options), torch.rand(2, 3, 16, 16) * 2 - 1
+
+
+def stylegan2(**options):
+    synthesis = nn.Sequential(nn.Flatten(), nn.Linear(8, 48), nn.Tanh(), nn.Unflatten(1, (3, 4, 4)))
+    nets = mlp([4, 4]), synthesis, nn.Sequential(nn.Flatten(), nn.Linear(48, 1))
+    ada = Augment(0.6, target=0.6, kinds=("flip",))
+    game = fg.recipes.stylegan2(*nets, (4,), num_layers=2, style_size=4, augment=ada, **options)
+    return game, torch.rand(4, 3, 4, 4) * 2 - 1
 
 
 class HostNoise(nn.Module):
@@ -110,4 +115,5 @@ FP32 = [
     classifier,
     tabular,
 ]
+ONE_PHASE = [(style_nets, "path_length"), (style_nets, "r1")]
 HALF = [(dcgan, "bf16"), (example, "fp16")]

@@ -114,6 +114,13 @@ class Wrapper:
         return len(self.launched) + len(self.library_calls)
 
     @property
+    def races(self):
+        """Launches that write a buffer which another of their blocks reads."""
+        launches = re.findall(r"(triton_\w+)\.run\((.*)", self.body)
+        buffers = [(name, re.findall(r"\bbuf\d+", arguments)) for name, arguments in launches]
+        return [name for name, given in buffers if len(set(given)) < len(given)]
+
+    @property
     def host_work(self):
         return re.findall(r"cpp_fused\w*|empty_strided_cpu\w*|\.item\(\)|\.copy_\(", self.body)
 

@@ -70,6 +70,7 @@ class Rehearsal:
         self.wrapper = Wrapper.latest
         if self.wrapper.host_work:
             raise HostWork(f"The generated code has {self.wrapper.host_work}")
+        assert not self.wrapper.races
         for each in self.wrapper.kernels.values() if assemble else ():
             each.assemble()
 

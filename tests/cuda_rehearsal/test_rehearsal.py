@@ -30,10 +30,11 @@ def under_way(game, batch, seed=0):
     return state, batch, torch.tensor(0)
 
 
-def rehearsed(make, precision="fp32", **options):
-    game, batch = make(compile=False, precision=precision, **options)
+def rehearsed(make, precision="fp32", only=None):
+    game, batch = make(compile=False, precision=precision)
     arguments = under_way(game, batch)
-    for name, stage in stages(game).items():
+    for name in [only] if only else stages(game):
+        stage = stages(game)[name]
         rehearsal = Rehearsal(stage, *arguments, signature=STAGE)
         where, worst = error(rehearsal.run(), stage(*arguments), arguments[0])
         print(f"{name}: {rehearsal.wrapper.launches} launches; worst error {worst:.1e}, in {where}")
@@ -45,9 +46,11 @@ def nodes(rehearsal, target):
     return rehearsal.graph.module.graph.find_nodes(op="call_function", target=target)
 
 
-@pytest.mark.parametrize("make", games.FP32, ids=lambda make: make.__name__)
-def test_every_phase_equals_eager(make):
-    for _, rehearsal in rehearsed(make):
+@pytest.mark.parametrize(
+    ("make", "only"), [*games.ONE_PHASE, *((make, None) for make in games.FP32)], ids=lambda x: getattr(x, "__name__", x)
+)
+def test_every_phase_equals_eager(make, only):
+    for _, rehearsal in rehearsed(make, only=only):
         # A convolution's second derivative is the native weight gradient, not a dilated convolution.
         assert all(set(node.args[5]) == {1} for node in nodes(rehearsal, aten.convolution.default))
         # No kernel that runs over a weight works in float64, but for the one that gathers the scalars.
@@ -64,6 +67,14 @@ def test_half_precision_equals_eager_and_is_really_half(make, precision):
     for name, rehearsal in rehearsed(make, precision):
         products = nodes(rehearsal, aten.mm.default) + nodes(rehearsal, aten.convolution.default)
         assert {node.meta["val"].dtype for node in products} == (set() if name.endswith("_ema") else {dtype})
+
+
+def test_every_augmentation_equals_eager():
+    def augmented(key, images):
+        return (fg.augment.augment(key, images, 0.9),)
+
+    arguments = fg.random.key(1), torch.rand(4, 3, 8, 8)
+    torch.testing.assert_close(Rehearsal(augmented, *arguments).run(), augmented(*arguments), rtol=0, atol=1e-4)
 
 
 def test_a_sweep_equals_its_members():

@@ -51,6 +51,11 @@ def test_in_every_scenario_the_ranks_hold_the_same_bits(launch):
 
 
 @both_routes
+def test_a_complex_buffer_is_the_first_ranks(results, route):
+    assert results["complex_buffer", route].buffers["net"]["phase"].tolist() == [1 + 2j]
+
+
+@both_routes
 @pytest.mark.parametrize("name", two_ranks.JOINED)
 def test_two_ranks_equal_one_on_the_joined_batch(results, name, route):
     options = two_ranks.JOINED[name] | {"accumulate": 1, "compile": False}
