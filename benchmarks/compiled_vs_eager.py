@@ -78,9 +78,7 @@ def run(
     others: dict[str, Any] = {LOOP: ByHand(workload, device)}
     reference = others[LOOP].update(steps, draws)
     errors = {
-        name: check_same(
-            name, route.update(steps), reference, half="precision" in options[name]
-        )
+        name: check_same(name, route.update(steps), reference, half="precision" in options[name])
         for name, route in ours.items()
     }
     if peers:

@@ -16,10 +16,21 @@ from examples import wgan_gp_jit as example
 
 def main(rounds: int = 15, out: Path = Path("runs/benchmarks/jit.json")) -> None:
     measure.use_threads(1)
-    arguments = (example.start(example.critic), example.start(example.generator)[0], torch.randn(64, 2), fg.random.key(0))
+    arguments = (
+        example.start(example.critic),
+        example.start(example.generator)[0],
+        torch.randn(64, 2),
+        fg.random.key(0),
+    )
     plain = example.update_critic.__wrapped__  # type: ignore[attr-defined]
-    functions = {"plain": plain, "trace": fg.jit(plain, compile="trace"), "fg.jit": fg.jit(plain, compile="require")}
-    times = measure.interleaved({name: functools.partial(f, *arguments) for name, f in functions.items()}, rounds=rounds)
+    functions = {
+        "plain": plain,
+        "trace": fg.jit(plain, compile="trace"),
+        "fg.jit": fg.jit(plain, compile="require"),
+    }
+    times = measure.interleaved(
+        {name: functools.partial(f, *arguments) for name, f in functions.items()}, rounds=rounds
+    )
     rows = [{"route": name, **measure.summary(own, times["plain"])} for name, own in times.items()]
     measure.print_table(rows)
     measure.save(out, {**measure.machine(), "results": rows})

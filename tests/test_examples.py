@@ -92,7 +92,7 @@ def test_the_spelled_out_wgan_gp_is_the_recipe():
     nets, batch = [net.double() for net in fg.nets.default_pair((3,), 4, width=8)], torch.randn(8, 3).double()
     adam = dict.fromkeys(("generator_optimizer", "critic_optimizer"), fg.optim.adam(0.01, (0.5, 0.9)))
     recipe = fg.recipes.wgan_gp(*nets, (4,), n_critic=1, compile=False, **adam)
-    spelled = wgan_gp.wgan_gp(*nets, 4, n_critic=1, penalty_weight=10.0, lr=0.01, half_life=0, compile=False)
+    spelled = wgan_gp.wgan_gp(*nets, wgan_gp.Settings(n_critic=1, lr=0.01, latent_size=4), compile=False)
     fg.testing.assert_trees_close(*(game.step(game.init(), batch) for game in (spelled, recipe)))
 
 

@@ -167,9 +167,7 @@ class Average:
         gain = 1 - torch.exp2(-1 / half_life)
 
         def toward(mean: Tensor, now: Tensor) -> Tensor:
-            return (
-                mean.lerp(now, gain.to(mean.dtype)) if _has_a_mean(mean) else now
-            )
+            return mean.lerp(now, gain.to(mean.dtype)) if _has_a_mean(mean) else now
 
         with torch.set_grad_enabled(_transforms.in_transform()):
             new = {

@@ -14,8 +14,8 @@ mlp = fg.nets.mlp
 def example(**options):
     """What `python examples/wgan_gp.py` trains."""
     digits = fg.data.load("digits")
-    nets = fg.nets.default_pair(digits.shape, wgan_gp.LATENT_SIZE)
-    return wgan_gp.wgan_gp(*nets, **options), digits.batch(range(64))
+    nets = wgan_gp.nets_for(digits.shape, wgan_gp.SMALL_IMAGES)
+    return wgan_gp.wgan_gp(*nets, wgan_gp.SMALL_IMAGES, **options), digits.batch(range(64))
 
 
 def dcgan(**options):
@@ -25,7 +25,10 @@ def dcgan(**options):
 
 def style_nets(**options):
     """Its path-length and R1 phases take these nets through both derivatives."""
-    mapping, synthesis = fg.nets.StyleMapping(8, 8, depth=1), fg.nets.StyleSynthesis(16, 3, 8, width=2, max_width=2)
+    mapping, synthesis = (
+        fg.nets.StyleMapping(8, 8, depth=1),
+        fg.nets.StyleSynthesis(16, 3, 8, width=2, max_width=2),
+    )
     critic = fg.nets.StyleCritic(16, 3, width=2, max_width=2)
     return fg.recipes.stylegan2(mapping, synthesis, critic, (8,), **options), torch.rand(2, 3, 16, 16) * 2 - 1
 

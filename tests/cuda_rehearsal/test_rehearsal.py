@@ -47,7 +47,9 @@ def nodes(rehearsal, target):
 
 
 @pytest.mark.parametrize(
-    ("make", "only"), [*games.ONE_PHASE, *((make, None) for make in games.FP32)], ids=lambda x: getattr(x, "__name__", x)
+    ("make", "only"),
+    [*games.ONE_PHASE, *((make, None) for make in games.FP32)],
+    ids=lambda x: getattr(x, "__name__", x),
 )
 def test_every_phase_equals_eager(make, only):
     for _, rehearsal in rehearsed(make, only=only):
@@ -74,7 +76,9 @@ def test_every_augmentation_equals_eager():
         return (fg.augment.augment(key, images, 0.9),)
 
     arguments = fg.random.key(1), torch.rand(4, 3, 8, 8)
-    torch.testing.assert_close(Rehearsal(augmented, *arguments).run(), augmented(*arguments), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        Rehearsal(augmented, *arguments).run(), augmented(*arguments), rtol=0, atol=1e-4
+    )
 
 
 def test_a_sweep_equals_its_members():

@@ -160,7 +160,8 @@ def main(folder):
     rank, results = fg.distributed.rank(), {}
     scenarios = {name: partial(carried_noise_run, **options) for name, options in JOINED.items()}
     scenarios |= {
-        f.__name__: f for f in (one_overflow, stylegan2, noise, renormed_embedding, complex_buffer, collectives_in_a_step)
+        f.__name__: f
+        for f in (one_overflow, stylegan2, noise, renormed_embedding, complex_buffer, collectives_in_a_step)
     }
     for route, compile in (("eager", False), ("traced", "require")):
         with mock.patch.object(routes, "choose", lambda device, mode: interpreted):

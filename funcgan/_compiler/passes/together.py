@@ -36,7 +36,9 @@ def _work_of(node: fx.Node) -> set[fx.Node]:
     work, pending = set(), [node]
     while pending:
         node = pending.pop()
-        is_ready = node.op == "placeholder" or node.meta.get("gathered") or _NEVER_FUSED.match(str(node.target))
+        is_ready = (
+            node.op == "placeholder" or node.meta.get("gathered") or _NEVER_FUSED.match(str(node.target))
+        )
         if node not in work and not is_ready:
             work.add(node)
             pending += node.all_input_nodes
