@@ -7,9 +7,11 @@
 A gradient of `None` leaves its parameter, moments and step count alone, as `torch.optim` does.
 Rates, betas, momentum and weight decay are numbers, tensors or schedules. Numbers and tensors are
 copied to `state["hyper"]`, so they can change without a recompile.
+
+Wherever an optimiser is taken, a live one of `torch.optim` will do.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -18,7 +20,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from funcgan import _checks, tree
+from funcgan import _checks, _patterns, tree
+from funcgan._torch_optim import Adapter, is_zero, lazily, root
 from funcgan.errors import InputError
 from funcgan.schedules import Hyper
 
@@ -29,6 +32,8 @@ __all__ = [
     "apply_updates",
     "clip_by_norm",
     "clip_by_value",
+    "clip_weights",
+    "groups",
     "lazy",
     "rmsprop",
     "sgd",
@@ -50,6 +55,50 @@ class Optimizer(NamedTuple):
     update: Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
+AnyOptimizer = Optimizer | torch.optim.Optimizer
+
+
+class Live(Optimizer):
+    """One that rests on an optimiser of `torch.optim`. Its `init` takes the user's own parameters."""
+
+    adapter: Adapter
+
+
+def as_pure(optimizer: AnyOptimizer) -> Optimizer:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        adapter = Adapter(optimizer)
+        live = Live(adapter.init, adapter.update)
+        live.adapter = adapter
+        return live
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(
+            f"Expected an optimiser, got {optimizer!r:.60}. Use funcgan.optim.adam(lr), "
+            "torch.optim.Adam(net.parameters(), lr) or the like."
+        )
+    return optimizer
+
+
+def _around(optimizer: Optimizer, **functions: Callable[..., Any]) -> Optimizer:
+    """`optimizer` with another `init` or `update`. A live one stays live."""
+    wrapped = optimizer._replace(**functions)
+    if isinstance(optimizer, Live):
+        vars(wrapped).update(vars(optimizer))
+    return wrapped
+
+
+def parts_of(state: Any) -> dict[str, dict[str, Any]]:
+    """The dicts in an optimiser's state that hold "hyper", by a prefix that numbers their group."""
+    if not isinstance(state, dict):
+        return {}
+    if "hyper" in state:
+        return {"": state}
+    return {
+        f"{index}_{prefix}": part
+        for index, group in enumerate(state.get("groups", ()))
+        for prefix, part in parts_of(group).items()
+    }
+
+
 def apply_updates(params: T, updates: Any) -> T:
     """`params + updates`.
 
@@ -58,18 +107,6 @@ def apply_updates(params: T, updates: Any) -> T:
         updates: One like it. An update of `None` changes nothing.
     """
     return tree.map(lambda param, update: param if update is None else param + update, params, updates)
-
-
-def _root(square: Tensor) -> Tensor:
-    """A square root whose derivative at zero is zero, not infinite."""
-    if not torch.is_grad_enabled():
-        return square.sqrt()
-    zero = square == 0
-    return square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-
-
-def _is_zero(value: Hyper) -> bool:
-    return isinstance(value, int | float) and value == 0
 
 
 def _nothing(h: SimpleNamespace, counts: Tensor) -> _Slots:
@@ -123,10 +160,7 @@ class _Elementwise:
             for name, value in self.hyper.items()
             if callable(value)
         }
-        if "lazy_ratio" in state:
-            ratio = state["lazy_ratio"]
-            values |= {name: values[name] ** ratio for name in _checks.DECAYS if name in values}
-            values["lr"] = values["lr"] * ratio
+        values = lazily(values, state)
         derived = self.derive(SimpleNamespace(**values), counts.clamp_min(1).double())
         by_dtype = {
             dtype: {name: value.to(dtype) for name, value in (values | derived).items()}
@@ -150,7 +184,7 @@ class _Elementwise:
 
 def _optional(**values: Hyper) -> dict[str, Hyper]:
     """A plain 0 leaves the term out of the computation."""
-    return {name: value for name, value in values.items() if not _is_zero(value)}
+    return {name: value for name, value in values.items() if not is_zero(value)}
 
 
 def _decayed(gradient: Tensor, param: Tensor, h: SimpleNamespace) -> Tensor:
@@ -176,11 +210,11 @@ def sgd(lr: Hyper, *, momentum: Hyper = 0.0, nesterov: bool = False, weight_deca
         nesterov: Whether to use Nesterov's momentum.
         weight_decay: The multiple of each parameter that is added to its gradient.
     """
-    if nesterov and _is_zero(momentum):
+    if nesterov and is_zero(momentum):
         raise InputError("nesterov=True needs a momentum above 0.")
     hyper = {"lr": lr, **_optional(momentum=momentum, weight_decay=weight_decay)}
     return _Elementwise(
-        hyper, () if _is_zero(momentum) else ("velocity",), partial(_sgd, nesterov)
+        hyper, () if is_zero(momentum) else ("velocity",), partial(_sgd, nesterov)
     ).optimizer()
 
 
@@ -193,7 +227,7 @@ def _rmsprop(
 ) -> tuple[Tensor, _Slots]:
     gradient = _decayed(gradient, param, h)
     new = {"square": h.alpha * old["square"] + h.gain * gradient * gradient}
-    direction = gradient / (_root(new["square"]) + eps)
+    direction = gradient / (root(new["square"]) + eps)
     if "velocity" in old:
         direction = new["velocity"] = h.momentum * old["velocity"] + direction
     return -h.lr * direction, new
@@ -213,7 +247,7 @@ def rmsprop(
     """
     _checks.within("eps", eps)
     hyper = {"lr": lr, "alpha": alpha, **_optional(momentum=momentum, weight_decay=weight_decay)}
-    slots = ("square",) if _is_zero(momentum) else ("square", "velocity")
+    slots = ("square",) if is_zero(momentum) else ("square", "velocity")
     return _Elementwise(hyper, slots, partial(_rmsprop, eps), _rmsprop_gain).optimizer()
 
 
@@ -232,7 +266,7 @@ def _adam(
     gradient = gradient if decoupled else _decayed(gradient, param, h)
     mean = h.beta1 * old["mean"] + h.gain1 * gradient
     square = h.beta2 * old["square"] + h.gain2 * gradient * gradient
-    change = h.step_size * mean / (_root(square) * h.correction + eps)
+    change = h.step_size * mean / (root(square) * h.correction + eps)
     if decoupled and hasattr(h, "weight_decay"):
         change = change - h.lr * h.weight_decay * param
     return change, {"mean": mean, "square": square}
@@ -285,7 +319,7 @@ def _norm_clipped(
     return optimizer.update(tree.map(lambda gradient: gradient * factor, gradients), state, params)
 
 
-def clip_by_norm(optimizer: Optimizer, max_norm: float) -> Optimizer:
+def clip_by_norm(optimizer: AnyOptimizer, max_norm: float) -> Optimizer:
     """`optimizer`, after `torch.nn.utils.clip_grad_norm_` on all its gradients together.
 
     Args:
@@ -293,7 +327,8 @@ def clip_by_norm(optimizer: Optimizer, max_norm: float) -> Optimizer:
         max_norm: The largest Euclidean norm that they may have.
     """
     _checks.within("max_norm", max_norm)
-    return Optimizer(optimizer.init, partial(_norm_clipped, optimizer, max_norm))
+    optimizer = as_pure(optimizer)
+    return _around(optimizer, update=partial(_norm_clipped, optimizer, max_norm))
 
 
 def _value_clipped(
@@ -304,7 +339,7 @@ def _value_clipped(
     )
 
 
-def clip_by_value(optimizer: Optimizer, limit: float) -> Optimizer:
+def clip_by_value(optimizer: AnyOptimizer, limit: float) -> Optimizer:
     """`optimizer`, after `torch.nn.utils.clip_grad_value_`.
 
     Args:
@@ -312,17 +347,86 @@ def clip_by_value(optimizer: Optimizer, limit: float) -> Optimizer:
         limit: The largest magnitude that an element may have.
     """
     _checks.within("limit", limit)
-    return Optimizer(optimizer.init, partial(_value_clipped, optimizer, limit))
+    optimizer = as_pure(optimizer)
+    return _around(optimizer, update=partial(_value_clipped, optimizer, limit))
+
+
+def _weights_clipped(
+    optimizer: Optimizer, limit: float, gradients: Any, state: T, params: Any
+) -> tuple[Any, T]:
+    def clipped(param: Tensor, update: Tensor | None) -> Tensor | None:
+        return None if update is None else (param + update).clamp(-limit, limit) - param
+
+    updates, state = optimizer.update(gradients, state, params)
+    return tree.map(clipped, params, updates), state
+
+
+def clip_weights(optimizer: AnyOptimizer, limit: float) -> Optimizer:
+    """`optimizer`, followed by a clamp of each parameter that it moved, as in the original WGAN.
+
+    Args:
+        optimizer: What makes the updates.
+        limit: The largest magnitude that a weight may have, up to rounding.
+    """
+    _checks.within("limit", limit)
+    optimizer = as_pure(optimizer)
+    return _around(optimizer, update=partial(_weights_clipped, optimizer, limit))
+
+
+@dataclass(frozen=True)
+class _Groups:
+    optimizers: tuple[Optimizer, ...]  # The default, then one for each pattern.
+    patterns: tuple[str, ...]
+
+    def init(self, params: Any) -> dict[str, Any]:
+        shares = zip(self.optimizers, self._shares(params), strict=True)
+        return {"groups": [optimizer.init(own) if own else {} for optimizer, own in shares]}
+
+    def update(self, gradients: Any, state: dict[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
+        known, updates, states = tree.named_leaves(gradients), dict[str, Any](), []
+        for optimizer, own, kept in zip(self.optimizers, self._shares(params), state["groups"], strict=True):
+            if own:
+                changes, kept = optimizer.update({path: known.get(path) for path in own}, kept, own)
+                updates |= changes
+            states.append(kept)
+        ordered = map(updates.get, tree.named_leaves(params))
+        return tree.map(lambda _: next(ordered), params), {"groups": states}
+
+    def _shares(self, params: Any) -> list[dict[str, Tensor]]:
+        rest, shares = tree.named_leaves(params), []
+        paths = {path.replace("/", "."): path for path in rest}
+        for pattern in self.patterns:
+            chosen = [paths[name] for name in _patterns.matching(pattern, paths)]
+            shares.append({path: rest.pop(path) for path in chosen if path in rest})
+        return [rest, *shares]
+
+
+def groups(default: Optimizer, others: Mapping[str, Optimizer]) -> Optimizer:
+    """Other optimisers for some of the parameters. They are numbered from 1, and the default is group 0.
+
+    Args:
+        default: For the parameters that no pattern matches.
+        others: Optimisers by pattern, such as `"generator.mapping"` or `"*.bias"`. The first match counts.
+    """
+    optimizers = tuple(map(as_pure, (default, *others.values())))
+    if any(isinstance(optimizer, Live) for optimizer in optimizers):
+        raise InputError("groups takes funcgan's optimisers. Give one of torch.optim its own param_groups.")
+    grouped = _Groups(optimizers, tuple(others))
+    return Optimizer(grouped.init, grouped.update)
 
 
 def _lazy_init(optimizer: Optimizer, ratio: float, params: Any) -> dict[str, Any]:
     state = optimizer.init(params)
-    if not isinstance(state, dict) or "hyper" not in state:
-        raise InputError("Lazy regularisation can correct only funcgan.optim's optimisers. Use one of them.")
-    return state | {"lazy_ratio": state["count"].new_full((), ratio, dtype=torch.float64)}
+    if not parts_of(state):
+        raise InputError(
+            "Lazy regularisation can correct only the optimisers of funcgan.optim or torch.optim."
+        )
+    for part in parts_of(state).values():
+        part["lazy_ratio"] = tree.leaves(params)[0].new_full((), ratio, dtype=torch.float64)
+    return state
 
 
-def lazy(optimizer: Optimizer, *intervals: int) -> Optimizer:
+def lazy(optimizer: AnyOptimizer, *intervals: int) -> Optimizer:
     """`optimizer`, corrected for regularisers that take an extra update now and then.
 
     With one interval k and c = k / (k + 1), the rate becomes `lr * c` and each beta `beta ** c`.
@@ -334,4 +438,5 @@ def lazy(optimizer: Optimizer, *intervals: int) -> Optimizer:
     for interval in intervals:
         _checks.whole("An interval", interval)
     ratio = 1 / (1 + sum(1 / interval for interval in intervals))
-    return Optimizer(partial(_lazy_init, optimizer, ratio), optimizer.update) if intervals else optimizer
+    optimizer = as_pure(optimizer)
+    return _around(optimizer, init=partial(_lazy_init, optimizer, ratio)) if intervals else optimizer

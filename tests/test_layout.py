@@ -13,9 +13,9 @@ SOURCES = sorted(
     path for path in (ROOT / "funcgan").rglob("*.py") if path.parent.name + path.stem != "funcgan__init__"
 )
 LAYERS = [
-    "errors _trees _checks _files",
+    "errors _trees _checks _files _patterns",
     "tree random _packing _collectives _modules _transforms _latents distributed",
-    "schedules optim losses _input_gradients jacobians penalties",
+    "schedules optim _torch_optim losses _input_gradients jacobians penalties",
     "_compiler",
     "_engine",
     "data metrics nets augment",

@@ -59,7 +59,7 @@ class Evaluation:
                 self.params[net] = {name: param.clone() for name, param in given.items()}
             else:
                 self.params[net] = {name: param.detach().clone() for name, param in given.items()}
-                for name in self.spec.nets[net].trainable if net in self._learning else ():
+                for name in self.spec.trainable[net] if net in self._learning else ():
                     self.params[net][name].requires_grad_()
         return self.params[net]
 

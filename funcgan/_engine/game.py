@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from funcgan import _checks, _collectives, _transforms, random, tree
 from funcgan._compiler.dispatch import Compiler, Mode
-from funcgan._engine import averages, loss_scale
+from funcgan._engine import averages, live, loss_scale
 from funcgan._engine.context import Context
 from funcgan._engine.runner import Runner, member
-from funcgan._engine.spec import Batch, Ema, Info, Phase, Player, Spec
+from funcgan._engine.spec import Batch, Ema, Info, Phase, Player, Spec, names
 from funcgan._engine.state import State
 from funcgan._latents import Latents
 from funcgan._modules import model
 from funcgan._modules.net import Net, Tensors
 from funcgan.errors import InputError
+from funcgan.optim import parts_of
 from funcgan.schedules import Hyper
 
 
@@ -38,6 +39,7 @@ class Game:
         compile: As in `jit`: `True`, `"require"`, `"trace"`, `"reduce-overhead"` or `False`.
         verify: Whether each phase's first compiled results are compared with the eager run's.
         accumulate: The number of micro-batches that each batch is split into.
+        freeze: Layers or parameters that are not trained, such as `"critic.0"`. `*` stands for any text.
         distributed: Whether to average over the default process group, if there is one when the game is
             made, or first used after unpickling.
     """
@@ -56,6 +58,7 @@ class Game:
         compile: Mode = True,
         verify: bool = True,
         accumulate: int = 1,
+        freeze: str | Sequence[str] = (),
         distributed: bool = True,
     ) -> None:
         self._compile, self._verify, self._distributed = compile, verify, distributed
@@ -70,6 +73,7 @@ class Game:
             check_batch,
             precision,
             accumulate,
+            names(freeze),
         )
         self._runner  # noqa: B018  # Made now, so that a faulty definition is refused now.
 
@@ -119,13 +123,19 @@ class Game:
             copies, key = _collectives.from_first_rank((copies, key))
         params = {net: pair[0] for net, pair in copies.items()}
         buffers = {net: pair[1] for net, pair in copies.items()}
+        optimizers = {
+            name: player.optimizer.init(
+                spec.trained(name, spec.originals if name in spec.adapters else params.__getitem__)
+            )
+            for name, player in spec.players.items()
+        }
+        if spec.world_size > 1 and spec.adapters:
+            optimizers = _collectives.from_first_rank(optimizers)
+        self._runner.follower.catch_up()
         state = State(
             params=params,
             buffers=buffers,
-            optimizers={
-                name: player.optimizer.init(spec.trained(name, params.__getitem__))
-                for name, player in spec.players.items()
-            },
+            optimizers=optimizers,
             variables={
                 name: torch.as_tensor(
                     value, dtype=None if isinstance(value, Tensor) else dtype, device=device
@@ -173,26 +183,35 @@ class Game:
         Args:
             state: The state to start from.
             values: Variables by name, and optimiser settings by player and name, such as `critic_lr`.
+                That sets every group of parameters, and `critic_1_lr` sets group 1 alone.
         """
-        variables, optimizers = dict(state.variables), dict(state.optimizers)
-        places = {name: (variables, name) for name in variables}
-        for player, optimizer in state.optimizers.items():
-            if isinstance(optimizer, dict) and "hyper" in optimizer:
-                optimizers[player] = optimizer | {"hyper": dict(optimizer["hyper"])}
-                places |= {
-                    f"{player}_{name}": (optimizers[player]["hyper"], name) for name in optimizer["hyper"]
-                }
+        variables, optimizers = dict(state.variables), tree.map(lambda leaf: leaf, state.optimizers)
+        places = {name: [(variables, name)] for name in variables}
+        for player, optimizer in optimizers.items():
+            for group, part in parts_of(optimizer).items():
+                for slot in part["hyper"]:
+                    for name in dict.fromkeys((f"{player}_{slot}", f"{player}_{group}{slot}")):
+                        places.setdefault(name, []).append((part["hyper"], slot))
         for name, value in values.items():
             _checks.one_of("setting (one on a schedule cannot be set)", name, places)
-            holder, slot = places[name]
-            if holder is not variables:
-                _checks.setting(name, slot, value)
-            old = holder[slot]
-            new = torch.as_tensor(value, dtype=old.dtype, device=old.device)
-            holder[slot] = (new if _transforms.in_transform() else new.detach()).clone()
-            if holder[slot].shape != old.shape:
-                raise InputError(f"{name} has shape {tuple(old.shape)}, not {tuple(holder[slot].shape)}.")
+            for holder, slot in places[name]:
+                if holder is not variables:
+                    _checks.setting(name, slot, value)
+                old = holder[slot]
+                new = torch.as_tensor(value, dtype=old.dtype, device=old.device)
+                holder[slot] = (new if _transforms.in_transform() else new.detach()).clone()
+                if holder[slot].shape != old.shape:
+                    raise InputError(f"{name} has shape {tuple(old.shape)}, not {tuple(holder[slot].shape)}.")
         return state.replace(variables=variables, optimizers=optimizers)
+
+    def write_back(self, state: State) -> None:
+        """Copies a state's weights into your own modules, and its moments and rates into live optimisers.
+
+        Args:
+            state: The state to copy from.
+        """
+        live.write_back(self._runner.spec, state)
+        self._runner.follower.catch_up()
 
     def module(self, state: State, net: str, *, ema: bool = False) -> nn.Module:
         """An ordinary module with copies of a net's weights.
@@ -223,12 +242,12 @@ class Game:
             raise InputError(
                 'To sample, a game needs a net named "generator" and latents=funcgan.Latents(shape).'
             )
-        net, live = (
+        net, current = (
             self._runner.spec.nets["generator"],
             (state.params["generator"], state.buffers["generator"]),
         )
         net.settings.follow()
-        params, buffers = self._averaged(state, "generator") if "generator" in state.ema else live
+        params, buffers = self._averaged(state, "generator") if "generator" in state.ema else current
         latent_key, noise_key = random.split(random.key(seed, state.key.device))
         inputs = self.latents.inputs(latent_key, count, tree.leaves(params)[0].dtype)
         with torch.no_grad():

@@ -12,6 +12,7 @@ from funcgan import _collectives, _transforms, _trees, tree
 from funcgan._compiler.dispatch import Compiled, Compiler, rehearsal
 from funcgan._engine.context import Context
 from funcgan._engine.evaluation import Evaluation
+from funcgan._engine.live import Follower
 from funcgan._engine.spec import Batch, Info, Spec
 from funcgan._engine.state import State, packed, unpacked_on_demand
 from funcgan._engine.step import Stage, Update, accumulated, stages_of, step
@@ -50,6 +51,7 @@ class Runner:
 
     def __init__(self, spec: Spec, compiler: Compiler, own_batches: bool | None = None) -> None:
         self.spec, self.compiler, self._own_batches = spec, compiler, own_batches
+        self.follower = Follower(spec)
         solo = stages_of(spec)
         self.stages: list[Stage] = (
             solo if own_batches is None else [_EachMember(x, own_batches) for x in solo]
@@ -63,6 +65,8 @@ class Runner:
 
     def step(self, state: State, batch: Batch) -> tuple[State, Info]:
         state = self._with_settings(state)
+        if self._own_batches is None and not _transforms.purpose():
+            state = self.follower.follow(state)
         if _transforms.in_transform() or _transforms.purpose() == "trace":
             batch = batch if _transforms.in_transform() else tree.map(Tensor.detach, batch)
             return step(self.stages, state, batch, self._shard(state))

@@ -1,5 +1,6 @@
 """The plain data from which a game is put together, and its checks."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from funcgan import _checks
+from funcgan import _checks, _patterns
 from funcgan._latents import Latents
+from funcgan._modules.copying import slots
 from funcgan._modules.net import Net, Tensors
+from funcgan._torch_optim import Adapter
 from funcgan.errors import InputError
-from funcgan.optim import Optimizer
+from funcgan.optim import AnyOptimizer, Live, Optimizer, as_pure
 from funcgan.schedules import Hyper
 
 if TYPE_CHECKING:
@@ -29,24 +32,22 @@ def names(value: str | Sequence[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Player:
     """One optimiser, and the nets that it trains.
 
     Args:
         nets: The name of a net, or several names.
-        optimizer: One of `funcgan.optim`, or any `Optimizer`.
+        optimizer: One of `funcgan.optim`, any `Optimizer`, or a live one of `torch.optim` over these
+            nets' parameters.
     """
 
     nets: str | Sequence[str]
     optimizer: Optimizer
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.optimizer, Optimizer):
-            raise InputError(
-                f"Expected a funcgan optimiser, got {type(self.optimizer).__name__}. "
-                "Use funcgan.optim.adam(lr) or the like, which takes no parameters."
-            )
+    def __init__(self, nets: str | Sequence[str], optimizer: AnyOptimizer) -> None:
+        object.__setattr__(self, "nets", nets)
+        object.__setattr__(self, "optimizer", as_pure(optimizer))
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,37 @@ class Spec:
     check_batch: Callable[["Context", Batch], None] | None
     precision: str
     accumulate: int
+    freeze: tuple[str, ...]
     world_size: int
 
     def __post_init__(self) -> None:
         _checks.one_of("precision", self.precision, PRECISIONS)
         _checks.whole("accumulate", self.accumulate)
         _check_definition(self)
+
+    @functools.cached_property
+    def trainable(self) -> dict[str, list[str]]:
+        """By net, the parameters that require a gradient and that `freeze` leaves alone."""
+        every = {
+            f"{net}.{slot}": (net, name)
+            for net, model in self.nets.items()
+            for slot, name in model.param_slots.items()
+        }
+        frozen = {every[slot] for pattern in self.freeze for slot in _patterns.matching(pattern, every)}
+        return {
+            net: [name for name in model.trainable if (net, name) not in frozen]
+            for net, model in self.nets.items()
+        }
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """Of the players whose optimiser is a live one."""
+        optimizers = {name: player.optimizer for name, player in self.players.items()}
+        return {name: own.adapter for name, own in optimizers.items() if isinstance(own, Live)}
+
+    def originals(self, net: str) -> Tensors:
+        """The user's own parameters."""
+        return slots(self.nets[net].source, buffers=False)
 
     def owner(self, net: str) -> str | None:
         return next((name for name, player in self.players.items() if net in names(player.nets)), None)
@@ -129,7 +155,7 @@ class Spec:
     def trained(self, player: str, params: Callable[[str], Tensors]) -> dict[str, Tensors]:
         """The tree that `player`'s optimiser sees: its nets' parameters, less the frozen ones."""
         return {
-            net: {name: params(net)[name] for name in self.nets[net].trainable}
+            net: {name: params(net)[name] for name in self.trainable[net]}
             for net in names(self.players[player].nets)
         }
 
@@ -142,8 +168,18 @@ def _check_definition(spec: Spec) -> None:
                 raise InputError(
                     f"Net {net!r} belongs to {spec.owner(net)!r} and {name!r}. Give it one player."
                 )
-        if not any(spec.nets[net].trainable for net in names(player.nets)):
-            raise InputError(f"Player {name!r} has nothing to train. Call requires_grad_(True) on its nets.")
+        if not any(spec.trainable[net] for net in names(player.nets)):
+            fix = "Freeze fewer of its layers" if spec.freeze else "Call requires_grad_(True) on its nets"
+            raise InputError(f"Player {name!r} has nothing to train. {fix}.")
+    for name, adapter in spec.adapters.items():
+        own = {id(param) for net in spec.nets_of(name) for param in spec.originals(net).values()}
+        held = [param for group in adapter.source.param_groups for param in group["params"]]
+        if others := [param for param in held if id(param) not in own]:
+            raise InputError(
+                f"{len(others)} of the {len(held)} parameters in the {type(adapter.source).__name__} of "
+                f"player {name!r} are not in its nets {sorted(spec.nets_of(name))}; the first has shape "
+                f"{tuple(others[0].shape)}. Make the optimiser from the very modules that the game is given."
+            )
     titles = [phase.name for phase in spec.phases]
     if not titles or len(set(titles)) < len(titles):
         raise InputError(f"A game needs at least one phase, each with a name of its own, not {titles}.")

@@ -50,8 +50,8 @@ def adda(
     *,
     target_encoder: nn.Module | None = None,
     loss: losses.Loss = losses.non_saturating,
-    encoder_optimizer: optim.Optimizer = ADAM,
-    critic_optimizer: optim.Optimizer = ADAM,
+    encoder_optimizer: optim.AnyOptimizer = ADAM,
+    critic_optimizer: optim.AnyOptimizer = ADAM,
     **options: Unpack[GameOptions],
 ) -> Game:
     """Trains the net "encoder" to make target rows look, to the critic, like the source's features.

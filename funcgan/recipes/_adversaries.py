@@ -98,8 +98,8 @@ class Adversaries:
     def game(
         self,
         nets: Mapping[str, nn.Module],
-        generator_optimizer: optim.Optimizer,
-        critic_optimizer: optim.Optimizer,
+        generator_optimizer: optim.AnyOptimizer,
+        critic_optimizer: optim.AnyOptimizer,
         phases: Sequence[Phase],
         variables: Mapping[str, Hyper],
     ) -> Game:

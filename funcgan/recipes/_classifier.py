@@ -29,7 +29,7 @@ def classifier(
     encoder: nn.Module,
     head: nn.Module,
     *,
-    encoder_optimizer: optim.Optimizer = _ADAM,
+    encoder_optimizer: optim.AnyOptimizer = _ADAM,
     **options: Unpack[GameOptions],
 ) -> Game:
     """Minimises the cross-entropy of `head(encoder(rows))` on batches of `(rows, labels)`.

@@ -59,8 +59,8 @@ def cluster_gan(
     penalty_weight: Hyper | None = None,
     order: str = "alternating",
     n_critic: int | None = None,
-    generator_optimizer: optim.Optimizer = ADAM,
-    critic_optimizer: optim.Optimizer = ADAM,
+    generator_optimizer: optim.AnyOptimizer = ADAM,
+    critic_optimizer: optim.AnyOptimizer = ADAM,
     per_sample: bool = False,
     **options: Unpack[GeneratorOptions],
 ) -> Game:
@@ -84,8 +84,8 @@ def cluster_gan(
         generator_optimizer: The optimiser that the generator and the encoder share.
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous"))
     _checks.whole("clusters", clusters, least=2)

@@ -41,8 +41,8 @@ def dann(
     head: nn.Module,
     *,
     strength: schedules.Hyper = _RAMP,
-    encoder_optimizer: optim.Optimizer = ADAM,
-    critic_optimizer: optim.Optimizer = ADAM,
+    encoder_optimizer: optim.AnyOptimizer = ADAM,
+    critic_optimizer: optim.AnyOptimizer = ADAM,
     **options: Unpack[GameOptions],
 ) -> Game:
     """One encoder for both domains, on batches of `((source, labels), target)`.

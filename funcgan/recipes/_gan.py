@@ -38,8 +38,8 @@ def gan(
     penalties: Sequence[Penalty] = (),
     order: str = "alternating",
     n_critic: int = 1,
-    generator_optimizer: optim.Optimizer = _ADAM,
-    critic_optimizer: optim.Optimizer = _ADAM,
+    generator_optimizer: optim.AnyOptimizer = _ADAM,
+    critic_optimizer: optim.AnyOptimizer = _ADAM,
     per_sample: bool = False,
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
@@ -60,8 +60,8 @@ def gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous", "extragradient"))
     _checks.whole("n_critic", n_critic)

@@ -1,7 +1,7 @@
 """Settings that several recipes take."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypedDict
 
@@ -81,6 +81,7 @@ class GameOptions(TypedDict, total=False):
     compile: bool | Literal["require", "trace", "reduce-overhead"]
     verify: bool
     accumulate: int
+    freeze: str | Sequence[str]
     distributed: bool
 
 

@@ -54,7 +54,7 @@ class PenalisedCritic:
         )
         return [Phase("critic", self._main_phase, "critic"), *lazy]
 
-    def corrected(self, optimizer: optim.Optimizer) -> optim.Optimizer:
+    def corrected(self, optimizer: optim.AnyOptimizer) -> optim.Optimizer:
         return optim.lazy(optimizer, *(term.every for term in self._lazy))
 
     def _main_phase(self, ctx: Context, batch: Any) -> Losses:

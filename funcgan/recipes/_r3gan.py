@@ -41,8 +41,8 @@ def r3gan(
     latent_shape: tuple[int, ...],
     *,
     gamma: Hyper = 1.0,
-    generator_optimizer: optim.Optimizer = _ADAM,
-    critic_optimizer: optim.Optimizer = _ADAM,
+    generator_optimizer: optim.AnyOptimizer = _ADAM,
+    critic_optimizer: optim.AnyOptimizer = _ADAM,
     per_sample: bool = False,
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
@@ -60,8 +60,8 @@ def r3gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.within("gamma", gamma)
     pair = Adversaries(Latents(latent_shape, classes=classes), losses.relativistic, per_sample, options)

@@ -86,8 +86,8 @@ def stylegan2(
     mixing: float = 0.9,
     num_layers: int | None = None,
     style_size: int | None = None,
-    generator_optimizer: optim.Optimizer = _ADAM,
-    critic_optimizer: optim.Optimizer = _ADAM,
+    generator_optimizer: optim.AnyOptimizer = _ADAM,
+    critic_optimizer: optim.AnyOptimizer = _ADAM,
     per_sample: bool = False,
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
@@ -116,8 +116,8 @@ def stylegan2(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.within("gamma", gamma)
     _checks.within("mixing", mixing, high=1 + 1e-9)

@@ -39,8 +39,8 @@ def unrolled_gan(
     unroll: int = 5,
     loss: losses.Loss = losses.minimax,
     penalties: Sequence[Penalty] = (),
-    generator_optimizer: optim.Optimizer = _GENERATOR_ADAM,
-    critic_optimizer: optim.Optimizer = _CRITIC_ADAM,
+    generator_optimizer: optim.AnyOptimizer = _GENERATOR_ADAM,
+    critic_optimizer: optim.AnyOptimizer = _CRITIC_ADAM,
     per_sample: bool = False,
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
@@ -58,8 +58,8 @@ def unrolled_gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.whole("unroll", unroll, least=0)
     pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)

@@ -46,8 +46,8 @@ def wgan_gp(
     n_critic: int = 5,
     penalty_weight: Hyper = 10.0,
     one_sided: bool = False,
-    generator_optimizer: optim.Optimizer = ADAM,
-    critic_optimizer: optim.Optimizer = ADAM,
+    generator_optimizer: optim.AnyOptimizer = ADAM,
+    critic_optimizer: optim.AnyOptimizer = ADAM,
     per_sample: bool = False,
     classes: int = 0,
     **options: Unpack[GeneratorOptions],
@@ -65,8 +65,8 @@ def wgan_gp(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate` and
-            `distributed`.
+        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
+            and `distributed`.
     """
     _checks.whole("n_critic", n_critic)
     _checks.within("A penalty's weight", penalty_weight)

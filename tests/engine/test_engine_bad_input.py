@@ -97,7 +97,7 @@ def classifier():
         (lambda: game_of().set(game_of().init(), lr=1), "'net_lr'"),
         (lambda: game_of().set(game_of().init(), net_lr=-1), "net_lr must be"),
         (lambda: game_of().module(game_of().init(), "net", ema=True), "moving average"),
-        (lambda: fg.Player("net", torch.optim.SGD(STRAY.parameters())), "funcgan optimiser"),
+        (lambda: fg.Player("net", torch.optim.SGD), "Expected an optimiser"),
         (lambda: fg.Phase("fit", print, "net", every=2, offset=2), "never run"),
         (lambda: fg.Phase("fit", "net", print), "must be a function"),
         (lambda: wgan(ema=0.999), r"funcgan\.Ema"),
