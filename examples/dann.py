@@ -15,6 +15,7 @@ def main(
     source: Annotated[str | None, Option(help="Labelled images. By default --data.")] = None,
     target: Annotated[str, Option(help="Images of the same classes.")] = "slanted-digits",
     strength: Annotated[float, Option(help="Of the reversed gradient, at the end of its ramp.")] = 1.0,
+    lr: Annotated[float, Option(help="Adam's rate, for all nets.")] = 2e-4,
 ) -> None:
     labelled, unlabelled = run.load(source), run.load(target)
     with_labels = fg.data.Batches(labelled, run.batch_size, seed=run.seed, labels=True)
@@ -23,6 +24,8 @@ def main(
         critic=fg.nets.mlp([100, 100, 1]).to(run.device),
         head=nn.Linear(100, len(labelled.classes)).to(run.device),
         strength=fg.schedules.sigmoid_ramp(strength, run.horizon),
+        encoder_optimizer=fg.optim.adam(lr, (0.5, 0.999)),
+        critic_optimizer=fg.optim.adam(lr, (0.5, 0.999)),
         **run.game_options,
     )
     state = run.fit(game, (with_labels, fg.data.Batches(unlabelled, run.batch_size, seed=run.seed + 1)))

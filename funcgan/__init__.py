@@ -32,7 +32,7 @@ from funcgan._modules.picking import pick
 # isort: split
 # These are built on the names above.
 from funcgan import recipes, testing
-from funcgan.training import export, fit, horizon, init_from, load_checkpoint, save_checkpoint
+from funcgan.training import STOP, export, fit, horizon, init_from, load_checkpoint, save_checkpoint
 
 if TYPE_CHECKING:
     from funcgan import cli as cli
@@ -45,6 +45,7 @@ else:
 
 
 __all__ = [
+    "STOP",
     "Context",
     "Ema",
     "Game",

@@ -12,7 +12,7 @@ import typer
 
 from funcgan import _checks, distributed
 from funcgan._files import JsonObject
-from funcgan.cli._flags import Flags
+from funcgan.cli._flags import YIELDING, Flags
 from funcgan.cli._recall import Recalled, recall, remembered
 from funcgan.cli._run import Run
 from funcgan.errors import FuncganError, InputError
@@ -65,12 +65,14 @@ def command(
             flag, give the value here that does what the script did before.
         **defaults: Defaults for the shared flags, such as `steps=5000`.
     """
-    shared = inspect.signature(Flags).parameters
+    every = inspect.signature(Flags).parameters
     for name in defaults:
-        _checks.one_of("flag", name, shared)
+        _checks.one_of("flag", name, every)
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        taken = {parameter.name for parameter in own}.intersection(YIELDING)
+        shared = {name: flag for name, flag in every.items() if name not in taken}
         for parameter in own:
             if parameter.name in shared:
                 raise InputError(

@@ -36,9 +36,22 @@ class Flags:
     precision: Annotated[Literal["fp32", "bf16", "fp16"], _flag("Parameters stay in fp32.")] = "fp32"
     compile: Annotated[bool, _flag("Compile the step.")] = True
     accumulate: Annotated[int, _flag("Micro-batches in a batch, to save memory.", min=1)] = 1
-    init_from: Annotated[Path | None, _flag("Start from the weights alone of another run.")] = None
+    init_from: Annotated[
+        Path | None, _flag("Start from the weights of a run, state dict or safetensors.")
+    ] = None
+    init_net: Annotated[
+        list[str] | None, _flag("A net to take, and its key in that file.", metavar="NET[=KEY]")
+    ] = None
+    init_partial: Annotated[bool, _flag("Take just the tensors that fit, and list the rest.")] = False
+    freeze: Annotated[list[str] | None, _flag("A layer to leave untrained, such as 'critic.0'.")] = None
     log_every: Annotated[int, _flag("Steps between log rows.", min=1)] = 100
     save_every: Annotated[int, _flag("Steps between checkpoints.", min=1)] = 1000
+    keep: Annotated[int, _flag("How many of the latest checkpoints stay as snapshots.", min=0)] = 3
+    best: Annotated[str | None, _flag("Keep the state with the least of this figure, or max:FIGURE.")] = None
+    score_every: Annotated[int, _flag("Steps between scores of the samples. 0 is never.", min=0)] = 0
+    snapshot: Annotated[
+        str | None, _flag("Go back to a step, best or last. Rates may then change.", metavar="WHICH")
+    ] = None
     tensorboard: Annotated[bool, _flag("Log for TensorBoard too.")] = False
     size: Annotated[str | None, _data_flag("Resize images to a side, or to HEIGHTxWIDTH.")] = None
     channels: Annotated[int | None, _data_flag("1, 3 or 4.")] = None
@@ -54,6 +67,9 @@ class Flags:
         bool | None, _data_flag("Skip a table's rows that may be data or a comment, a rule or a summary.")
     ] = None
 
+
+# Scripts for version 0.1.0 may have flags of their own by these names, which then take their place.
+YIELDING = ("init_net", "init_partial", "freeze", "keep", "best", "score_every", "snapshot")
 
 LOAD_FLAGS = (
     *("size", "channels", "label", "split", "skip_unreadable", "layout", "value_range"),

@@ -11,7 +11,7 @@ from funcgan.cli._flags import LOAD_FLAGS
 from funcgan.data._load import BUILT_IN
 from funcgan.training import _checkpoint
 
-_OF_THIS_MACHINE = ("out", "device")
+_OF_THIS_CALL = ("out", "device", "snapshot")
 
 
 class Recalled(NamedTuple):
@@ -40,7 +40,7 @@ def remembered(flags: Mapping[str, object]) -> JsonObject:
     return {
         name: str(value) if isinstance(value, float) and not math.isfinite(value) else _files.as_json(value)
         for name, value in flags.items()
-        if name not in _OF_THIS_MACHINE
+        if name not in _OF_THIS_CALL
     }
 
 

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from funcgan import Game, State, _files, distributed, training
 from funcgan._files import JsonObject
+from funcgan.cli import _scoring
 from funcgan.cli._flags import Flags, load_options
 from funcgan.cli._recall import Recalled, location, remembered
 from funcgan.data import Images, Records, Table, load
@@ -17,7 +20,8 @@ from funcgan.data._options import Options
 from funcgan.errors import InputError
 from funcgan.recipes._options import GameOptions
 from funcgan.training import _checkpoint, _processes
-from funcgan.training._fit import Callback, Data
+from funcgan.training._feed import Data
+from funcgan.training._fit import Callback
 from funcgan.training._folder import SUMMARY
 
 
@@ -49,7 +53,14 @@ class Run(Flags):
     @property
     def game_options(self) -> GameOptions:
         """The keywords that the flags set on any recipe or `Game`."""
-        return {"precision": self.precision, "compile": self.compile, "accumulate": self.accumulate}
+        options: GameOptions = {
+            "precision": self.precision,
+            "compile": self.compile,
+            "accumulate": self.accumulate,
+        }
+        if self.freeze:
+            options["freeze"] = self.freeze
+        return options
 
     def load(self, path: str | os.PathLike[str] | None = None, **overrides: Any) -> Images | Table:
         """`funcgan.data.load` under the data flags.
@@ -90,6 +101,7 @@ class Run(Flags):
         stage: str | None = None,
         state: State | None = None,
         callbacks: Sequence[Callback] = (),
+        schedulers: Mapping[LRScheduler, int | str] | None = None,
     ) -> State:
         """`funcgan.fit` under the flags.
 
@@ -100,6 +112,7 @@ class Run(Flags):
             stage: A sub-folder of `--out` and of `--init-from`, for a script with several games.
             state: The state to start from. By default that of `--init-from`, or else `game.init(seed)`.
             callbacks: Called at each log, as in `funcgan.fit`.
+            schedulers: Those of `torch.optim`, as in `funcgan.fit`.
         """
         out = self.out / (stage or "")
         if state is None:
@@ -107,7 +120,14 @@ class Run(Flags):
             if self.init_from is None or resumes:
                 state = game.init(self.seed)
             else:
-                state = training.init_from(game, self.init_from / (stage or ""), seed=self.seed)
+                source = self.init_from / stage if stage and not self.init_from.is_file() else self.init_from
+                state = training.init_from(
+                    game, source, seed=self.seed, nets=self._nets(), partial=self.init_partial
+                )
+        if self.score_every and game.latents is not None:
+            callbacks = [_scoring.scorer(game, data, self.score_every, self.log_every), *callbacks]
+        elif self.score_every and stage is None:
+            raise InputError("--score-every scores a generator, and this script has none. Leave it out.")
         shared = {"seed": self.seed, "batch_size": self.batch_size, "init_from": self.init_from}
         state = training.fit(
             game,
@@ -126,6 +146,10 @@ class Run(Flags):
                 "data": location(self._flags["data"]),
             },
             callbacks=callbacks,
+            schedulers=schedulers,
+            keep=self.keep,
+            best=self.best,
+            snapshot=_processes.on_first(lambda: self._snapshot_of(out), distributed.world_size()),
             tensorboard=self.tensorboard,
         )
         if self.is_first:
@@ -143,6 +167,21 @@ class Run(Flags):
             _files.write_json(self.out / SUMMARY, _files.read_json(self.out / SUMMARY) | figures)
             for name, value in figures.items():
                 print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
+
+    def _nets(self) -> list[str] | dict[str, str] | None:
+        if not self.init_net or not any("=" in text for text in self.init_net):
+            return self.init_net or None
+        return {
+            net: key if sign else net for net, sign, key in (text.partition("=") for text in self.init_net)
+        }
+
+    def _snapshot_of(self, out: Path) -> str | None:
+        """In a script with stages, one that lacks the snapshot goes on from where it is."""
+        stages = [path.parent for path in self.out.glob(f"*/{_checkpoint.NAME}")]
+        holders = [folder for folder in (self.out, *stages) if self.snapshot in _checkpoint.kept(folder)]
+        if not holders or out in holders:
+            return self.snapshot
+        return "last" if (out / _checkpoint.NAME).exists() else None
 
     def _compared_settings(self) -> JsonObject:
         """A flag that is newer than the run counts only once it is changed."""

@@ -28,9 +28,13 @@ _RESHAPES = (
 
 
 def split_labels(batch: Any, classes: int) -> tuple[Tensor, tuple[Tensor, ...]]:
-    parts = list(batch) if isinstance(batch, tuple | list) else [batch]
-    if len(parts) == (2 if classes else 1) and all(isinstance(part, Tensor) for part in parts):
-        return parts[0], tuple(parts[1:])
+    """Without classes, labels are left aside. A second tensor of the samples' shape is not taken for them."""
+    parts = [part for part in batch if part is not None] if isinstance(batch, tuple | list) else [batch]
+    if parts and isinstance(parts[0], Tensor):
+        if not classes and all(getattr(part, "shape", None) != parts[0].shape for part in parts[1:]):
+            return parts[0], ()
+        if classes and len(parts) == 2 and isinstance(parts[1], Tensor):
+            return parts[0], (parts[1],)
     if classes:
         raise InputError(f"With classes={classes}, a batch is the pair (samples, labels).")
     raise InputError(

@@ -1,7 +1,8 @@
 """The training loop, its run folder, checkpoints and export. See docs/training.md."""
 
-from funcgan.training._checkpoint import horizon, init_from, load_checkpoint, save_checkpoint
+from funcgan.training._checkpoint import horizon, load_checkpoint, save_checkpoint
 from funcgan.training._export import export
-from funcgan.training._fit import fit
+from funcgan.training._fit import STOP, fit
+from funcgan.training._weights import init_from
 
-__all__ = ["export", "fit", "horizon", "init_from", "load_checkpoint", "save_checkpoint"]
+__all__ = ["STOP", "export", "fit", "horizon", "init_from", "load_checkpoint", "save_checkpoint"]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _collectives, _files, tree
-from funcgan._engine.game import Game, runner_of
+from funcgan import _collectives, _files, tree
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan.errors import DivergedError, InputError
 from funcgan.training import _processes
 
 NAME = "checkpoint.safetensors"
+SNAPSHOTS = "snapshots"
 VERSION = 1
 
 T = TypeVar("T")
@@ -58,41 +58,16 @@ def save_checkpoint(state: State, path: PathLike) -> None:
     write(locate(path), checked(state), None)
 
 
-def load_checkpoint(path: PathLike, like: State) -> State:
+def load_checkpoint(path: PathLike, like: State, *, snapshot: int | str | None = None) -> State:
     """The whole state that a checkpoint holds.
 
     Args:
         path: A checkpoint file, or a run folder.
         like: A state of the same game, such as `game.init()`. It gives the structure and the device.
+        snapshot: A step that the run has kept, or "best". By default the latest state.
     """
-    checkpoint = read(path)
+    checkpoint = read(locate(path, snapshot))
     return checkpoint.restore(checked(like)).replace(step=checkpoint.step)
-
-
-def init_from(game: Game, path: PathLike, *, seed: int = 0, nets: Collection[str] | None = None) -> State:
-    """A state at step 0 that takes only the weights from a checkpoint.
-
-    With several processes all must call it, and rank 0 alone reads the file.
-
-    Args:
-        game: The game to make a state for.
-        path: A checkpoint file, or a run folder.
-        seed: Sets the noise, as in `game.init`.
-        nets: The names of the nets to take. By default all.
-    """
-    checkpoint, fresh = (
-        _processes.on_first(lambda: read(path), runner_of(game).spec.world_size),
-        game.init(seed),
-    )
-    weights = {}
-    for net in [nets] if isinstance(nets, str) else fresh.params if nets is None else nets:
-        _checks.one_of("net", net, fresh.params)
-        donor = fresh.replace(
-            params={net: checkpoint.restore(fresh.params[net], f"params/{net}/")},
-            buffers={net: checkpoint.restore(fresh.buffers[net], f"buffers/{net}/")},
-        )
-        weights[net] = game.module(donor, net)
-    return game.init(seed, weights=weights)
 
 
 def horizon(out: PathLike, steps: int) -> int:
@@ -115,12 +90,58 @@ def checked(state: State) -> State:
     return state
 
 
-def locate(path: PathLike) -> Path:
+def locate(path: PathLike, snapshot: int | str | None = None) -> Path:
+    """The file that `path` stands for, or that of a snapshot of the run there."""
     path = Path(path).expanduser()
-    return path / NAME if path.is_dir() else path
+    if snapshot is None:
+        return path / NAME if path.is_dir() else path
+    folder = folder_of(path) if path.is_file() else path
+    if str(snapshot) not in (files := kept(folder)):
+        fix = "Runs keep snapshots with --keep and --best (keep= and best= in fit)"
+        raise InputError(f"{folder} has no snapshot {snapshot}. It has: {choices(folder) or 'none'}. {fix}.")
+    return files[str(snapshot)]
+
+
+def folder_of(file: Path) -> Path:
+    """The run folder that holds this checkpoint or snapshot."""
+    return file.parents[1] if file.parent.name == SNAPSHOTS and file.name != NAME else file.parent
+
+
+def best_of(folder: Path) -> Path:
+    return folder / SNAPSHOTS / "best.safetensors"
+
+
+def snapshots(folder: Path) -> dict[int, Path]:
+    """By step, the oldest first."""
+    paths = sorted(folder.glob(f"{SNAPSHOTS}/step_{'[0-9]' * 9}.safetensors"))
+    return {int(path.stem.removeprefix("step_")): path for path in paths}
+
+
+def kept(folder: Path) -> dict[str, Path]:
+    """Each state that a run folder holds, by the name that picks it."""
+    named = [*snapshots(folder).items(), ("best", best_of(folder)), ("last", folder / NAME)]
+    return {str(name): path for name, path in named if path.is_file()}
+
+
+def choices(folder: Path) -> str:
+    return ", ".join(kept(folder))
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"  # Its JSON header follows eight bytes of length.
+
+
+def refuse_unlike(returned: State, state: State) -> None:
+    if mismatches := _mismatches(tree.named_leaves(returned), tree.named_leaves(state)):
+        raise InputError(f"A callback returned a state of another game: {mismatches[0]}.")
 
 
 def write(path: Path, state: State, run: JsonObject | None) -> None:
+    _files.write(path, encoded(state, run))
+
+
+def encoded(state: State, run: JsonObject | None) -> bytes:
     tensors = host_copies(tree.named_leaves(state))
     header: JsonObject = {"version": VERSION, "step": state.step, "run": run}
     # safetensors has no type for these, so they are stored with a last axis of real and imaginary parts.
@@ -129,7 +150,7 @@ def write(path: Path, state: State, run: JsonObject | None) -> None:
         tensors |= {name: torch.view_as_real(tensors[name]) for name in paired}
     header["sha256"] = _checksum(header, tensors)
     # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
-    _files.write(path, safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))
+    return safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)})
 
 
 def is_unstorable(tensor: Tensor) -> bool:

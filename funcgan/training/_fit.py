@@ -1,41 +1,43 @@
-"""The training loop, and its data as one endless stream of batches on the device."""
+"""The training loop."""
 
 import contextlib
+import enum
 import importlib.util
 import itertools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
-from funcgan import _checks, _collectives, _files, _trees, tree
+from funcgan import _checks, _collectives, _files, tree
 from funcgan._engine.game import Game, runner_of
 from funcgan._engine.state import State
 from funcgan._files import PathLike
-from funcgan.data import Batches, prefetch
-from funcgan.data._batches import Batch, Stream, map_tensors
+from funcgan.data._batches import Batch
 from funcgan.data._items import Items
 from funcgan.errors import DivergedError, FuncganError, FuncganWarning, InputError
-from funcgan.training import _checkpoint, _folder, _processes, _resume
+from funcgan.training import _checkpoint, _feed, _folder, _processes, _resume, _snapshots
+from funcgan.training._feed import Data
 from funcgan.training._folder import SUMMARY, Folder
 from funcgan.training._logs import Log, Row, Window
 from funcgan.training._processes import Signals, Votes
+from funcgan.training._schedulers import Schedulers
 
-Callback = Callable[[State, Row], Mapping[str, object] | None]
-Data = Iterable[Batch]  # Or `Batches` in tuples and dicts.
+
+class _Request(enum.Enum):
+    STOP = "stop"
+
+
+STOP = _Request.STOP
+Callback = Callable[[State, Row], Mapping[str, object] | State | _Request | None]
 
 _MAX_PENDING = 1000  # Infos held at once, however rare logs and saves are.
-_REFERENCE_ROWS = 2000
 
 
 def fit(
@@ -43,13 +45,18 @@ def fit(
     state: State,
     data: Data,
     *,
-    steps: int,
+    steps: int | None = None,
+    epochs: int | None = None,
     out: PathLike | None = None,
     log_every: int = 100,
     save_every: int = 1000,
     settings: Mapping[str, object] | None = None,
     notes: Mapping[str, object] | None = None,
     callbacks: Sequence[Callback] = (),
+    schedulers: Mapping[LRScheduler, int | str] | None = None,
+    keep: int = 0,
+    best: str | None = None,
+    snapshot: int | str | None = None,
     tensorboard: bool = False,
     progress: bool = True,
 ) -> State:
@@ -58,34 +65,54 @@ def fit(
     Args:
         game: The method to train.
         state: The state to start from, such as `game.init()`.
-        data: A `Batches`, tuples and dicts of them, or any iterable of batches, which is repeated.
+        data: A `Batches`, tuples and dicts of them, a `DataLoader`, or any iterable of batches, which is
+            repeated. Strings in a batch reach the losses as `None`.
         steps: The step at which to stop. It is a total, not a number to add.
+        epochs: The passes over `data` after which to stop, in place of `steps`.
         out: The run folder. Without one nothing is written.
         log_every: Steps between log rows.
         save_every: Steps between checkpoints. The last step is always saved.
         settings: JSON-able values that must be the same for the run to resume.
         notes: JSON-able values that are recorded with the run, and may change.
-        callbacks: Called as `callback(state, row)` at each log, on rank 0. A dict returned joins the row.
+        callbacks: Called as `callback(state, row)` at each log, on rank 0. A dict returned joins the row,
+            a `State` is trained on, and `funcgan.STOP` saves and ends the run.
+        schedulers: Each `torch.optim.lr_scheduler`, with the steps from one of its steps to the next. A
+            `ReduceLROnPlateau` has the name of the logged figure that it watches.
+        keep: How many of the latest saves are kept as snapshots.
+        best: A logged figure. The state with its least value is kept as the snapshot "best", or that with its
+            greatest if the name follows "max:".
+        snapshot: Go back to this step, "best" or "last". `settings`, and the rates and variables in `state`,
+            may then differ from those with which the run began.
         tensorboard: Also write the rows for TensorBoard. It needs the `tensorboard` extra.
         progress: Show a bar and notices on stderr.
     """
+    sources = _feed.sources_of(data)
+    if (steps is None) == (epochs is None):
+        raise InputError("Say how long to train, with either steps= or epochs=.")
+    steps = _feed.steps_in(data, sources, epochs or 0) if steps is None else steps
     _check_arguments(game, state, steps, log_every, save_every, callbacks)
+    keeper, rates = _snapshots.Keeper(keep, best), Schedulers(runner_of(game).spec, schedulers or {})
+    if out is None and (keep or best or snapshot is not None):
+        raise InputError("Snapshots are kept in a run folder. Pass out=.")
     if tensorboard and out is None:
         raise InputError("tensorboard=True needs a folder to write in. Pass out=.")
     if tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("TensorBoard is not installed. Run: pip install tensorboard")
+    state = runner_of(game).follower.follow(state)  # Now, or it would overwrite a checkpoint's rates.
     ranks = runner_of(game).spec.world_size
     rank = _collectives.rank() if ranks > 1 else 0
     path = None if out is None else Path(out).expanduser()
     say = _say if progress and rank == 0 else lambda message: None
-    sources = _sources(data)
     totals: dict[str, list[float]] = {}
     saved = None
 
     with _processes.reporting_lost_ranks(ranks), contextlib.ExitStack() as stack:
         # The ranks vote at each log and save, so they must agree on when those are.
-        log_every, save_every = _processes.on_first(lambda: (log_every, save_every), ranks)
-        checkpoint = _processes.on_first(lambda: _claim(path, stack), ranks) if path else None
+        timing = steps, log_every, save_every
+        steps, log_every, save_every = _processes.on_first(lambda: timing, ranks)
+        checkpoint = (
+            _processes.on_first(lambda: _claim(path, snapshot, keeper, stack), ranks) if path else None
+        )
         digest = _resume.data_digest(sources or data) if path else None
         if checkpoint and checkpoint.run:
             if (begun := _resume.sources_as_begun(sources, checkpoint.run, digest)) is not sources:
@@ -95,6 +122,8 @@ def fit(
         described = [batches.describe() for batches in sources] or None
         digests = _processes.from_all(digest, ranks)
         record = _folder.new_record(game, state, described, digests, steps, settings, notes)
+        if path and checkpoint and snapshot is not None:
+            checkpoint = _go_back(path, checkpoint, game, state, record, ranks, say)
         if checkpoint:
             record, saved = _folder.continued_record(checkpoint, record), checkpoint.step
             restored = checkpoint.restore(state).replace(step=checkpoint.step)
@@ -102,10 +131,11 @@ def fit(
             totals = checkpoint.run["window"] if checkpoint.run and checkpoint.step == state.step else {}
             if state.step < steps:
                 say(f"resuming {path} from step {state.step}")
-                if record["data"] is None and rank == 0 and state is restored:
+                if not sources and not _feed.resumes_exactly(data) and rank == 0 and state is restored:
                     warnings.warn(
                         "The position in your own iterable cannot be restored: it starts from its beginning, "
-                        "so this resume is not exact. funcgan.data.Batches resumes exactly.",
+                        "so this resume is not exact. funcgan.data.Batches, and a DataLoader with one of "
+                        "torch's samplers, resume exactly.",
                         FuncganWarning,
                         stacklevel=2,
                     )
@@ -116,7 +146,7 @@ def fit(
                 return state
 
         stream = stack.enter_context(
-            contextlib.closing(_stream(data, sources, state.step, state.key.device, rank, ranks))
+            contextlib.closing(_feed.stream_of(data, sources, state.step, state.key, rank, ranks))
         )
         first = next(stream)
         if state.step < steps:
@@ -126,8 +156,10 @@ def fit(
             # A run's last row may cover part of a window. An extension takes it back and completes it.
             reopened = bool(totals) and state.step < steps
             log = stack.enter_context(contextlib.closing(Log(path, state.step - reopened, tensorboard)))
-            folder = Folder(path, game, record, log, _real_samples(sources, first))
+            folder = Folder(path, game, record, log, _feed.real_samples(sources, first), keeper)
             folder.clear_after(state.step)
+        rows = folder.log.rows if folder else []
+        rates.replay(state.step, (row for row in rows if row["step"] % log_every == 0))
         bar = stack.enter_context(
             tqdm(
                 total=max(steps, state.step),
@@ -140,7 +172,9 @@ def fit(
         )
         window = Window(totals, runner_of(game).spec.precision == "fp16")
         callbacks = callbacks if rank == 0 else ()
-        loop = _Loop(game, state, steps, log_every, save_every, window, folder, callbacks, bar, saved)
+        loop = _Loop(
+            game, state, steps, log_every, save_every, window, folder, callbacks, rates, rank == 0, bar, saved
+        )
         with Signals() as signals:
             stop = loop.run(first, stream, signals, ranks)
             bar.close()
@@ -149,6 +183,8 @@ def fit(
             kept = "" if path is None else f" and saved in {path}; run the same command to resume"
             say(f"stopped at step {loop.state.step}{kept}")
             signals.leave(stop)
+        if loop.stopped:
+            say(f"a callback stopped the run at step {loop.state.step}")
         return loop.state
 
 
@@ -162,6 +198,8 @@ class _Loop:
     window: Window
     folder: Folder | None
     callbacks: Sequence[Callback]
+    schedulers: Schedulers
+    is_first: bool  # Whether this is rank 0.
     bar: tqdm
     saved: int | None  # The step of the checkpoint on disk.
 
@@ -170,6 +208,9 @@ class _Loop:
         rows = self.folder.log.rows if self.folder else []
         self._origin = time.monotonic() - (rows[-1].get("seconds", 0.0) if rows else 0.0)
         self._start = self.state.step
+        self.stopped = False  # By a callback.
+        self._steered = False  # Whether rank 0 has a state that the others lack.
+        self._awaited = {*self.schedulers.figures, *(self.folder.watched if self.folder else ())}
 
     def run(self, first: Batch, rest: Iterator[Batch], signals: Signals, ranks: int) -> int:
         """The signal that stopped the run, or 0."""
@@ -177,14 +218,17 @@ class _Loop:
         votes = Votes(self.state.key.device)
         try:
             stop = 0
-            while self.state.step < self.steps and not stop:
-                gaps = [every - self.state.step % every for every in (self.log_every, self.save_every)]
+            while self.state.step < self.steps and not stop and not self.stopped:
+                intervals = (self.log_every, self.save_every, *self.schedulers.intervals)
+                gaps = [every - self.state.step % every for every in intervals]
                 count = min(*gaps, self.steps - self.state.step, _MAX_PENDING)
                 if ranks == 1:
                     stop = self._advance_alone(count, batches, signals)
                 else:
                     stop = self._advance_together(count, batches, signals, votes)
                 self._attend(last=bool(stop) or self.state.step == self.steps)
+                if ranks > 1 and (self.state.step % self.log_every == 0 or self.state.step == self.steps):
+                    self._share(ranks)
             return stop
         except InputError as error:
             if not 0 < _rows(self._batch) < _rows(first):
@@ -197,16 +241,24 @@ class _Loop:
         except DivergedError as error:
             if self.folder is None or self.saved is None:
                 raise
-            raise DivergedError(f"{error} The checkpoint of step {self.saved} is kept.") from None
+            raise DivergedError(
+                f"{error} The checkpoint of step {self.saved} is kept. To go back, run again with the lower "
+                f"rate and --snapshot (snapshot= in fit), one of: {_checkpoint.choices(self.folder.path)}."
+            ) from None
 
     def finish(self) -> None:
+        if self._awaited and self.state.step > self._start:
+            message = f"No log row had {sorted(self._awaited)}, for best= or a scheduler. Check the name."
+            warnings.warn(message, FuncganWarning, stacklevel=2)
         if self.folder is None:
             return
-        if self.state.step < self.steps:
+        if self.state.step < self.steps and not self.stopped:
             self.folder.draw(self.state)
             return
         if self.window.totals and all(row["step"] < self.state.step for row in self.folder.log.rows[-1:]):
-            self._log()  # An extension took this row back, and was killed before its first save.
+            self._log(
+                self.state, closes=False
+            )  # An extension took this row back, and was killed before its first save.
         self.folder.finish(self.state)
 
     def _advance_alone(self, count: int, batches: Iterator[Batch], signals: Signals) -> int:
@@ -255,28 +307,46 @@ class _Loop:
         return stop
 
     def _attend(self, *, last: bool) -> None:
-        state, moved = self.state, bool(self.window.pending)
-        self.window.absorb(state)
-        closes = state.step % self.log_every == 0
-        if moved and (closes or state.step == self.steps):
-            self._log()
-            if closes:
-                self.window.totals = {}
-        if (last or state.step % self.save_every == 0) and state.step != self.saved:
+        step, moved = self.state.step, bool(self.window.pending)
+        self.window.absorb(self.state)
+        if moved:
+            self.state = self.schedulers.after_step(self.state)
+        closes = step % self.log_every == 0
+        if moved and (closes or step == self.steps):
+            self._log(self.state, closes=closes)
+        last |= self.stopped
+        if (last or step % self.save_every == 0) and step != self.saved:
             if last or self.folder is not None:
-                _checkpoint.refuse_non_finite(state)
+                _checkpoint.refuse_non_finite(self.state)
             if self.folder is not None:
-                self.folder.save(state, self.window.totals)
-                self.saved = state.step
+                self.folder.save(self.state, self.window.totals)
+                self.saved = step
 
-    def _log(self) -> None:
+    def _share(self, ranks: int) -> None:
+        """Tells every rank what the callbacks on rank 0 have decided."""
+        steered, self.stopped = _processes.on_first(lambda: (self._steered, self.stopped), ranks)
+        if steered:
+            self.state = _collectives.from_first_rank(self.state)
+
+    def _log(self, logged: State, *, closes: bool) -> None:
         means = self.window.means()
-        row = {"step": self.state.step, "seconds": round(time.monotonic() - self._origin, 3), **means}
+        row = {"step": logged.step, "seconds": round(time.monotonic() - self._origin, 3), **means}
         for callback in self.callbacks:
-            if isinstance(figures := callback(self.state, dict(row)), Mapping):
-                row |= _files.as_json(figures) | {"step": self.state.step}
+            result = callback(self.state, dict(row))
+            if isinstance(result, Mapping):
+                row |= _files.as_json(result) | {"step": logged.step}
+            elif isinstance(result, State) and result is not self.state:
+                self.state = _fitting(result, self.state)
+            self.stopped |= result is STOP
+        self.state = runner_of(self.game).follower.follow(self.state)  # A callback may step a scheduler.
+        if closes:
+            self.window.totals = {}
+            if self.is_first:
+                self.state = self.schedulers.after_log(self.state, row)
+        self._steered = self.state is not logged
+        self._awaited -= row.keys()
         if self.folder is not None:
-            self.folder.add(self.state, row, self.log_every)
+            self.folder.add(logged, row, self.log_every, self.window.totals)
         losses = (f"{name}={value:.3g}" for name, value in means.items() if name.endswith("loss"))
         self.bar.set_postfix_str(" ".join(losses).replace("/loss", ""), refresh=False)
 
@@ -285,9 +355,43 @@ def _rows(batch: Batch) -> int:
     return next((len(leaf) for leaf in tree.leaves(batch) if leaf.ndim), 0)
 
 
-def _claim(path: Path, stack: contextlib.ExitStack) -> _checkpoint.Checkpoint | None:
+def _claim(
+    path: Path, snapshot: int | str | None, keeper: _snapshots.Keeper, stack: contextlib.ExitStack
+) -> _checkpoint.Checkpoint | None:
+    file = None if snapshot is None else _checkpoint.locate(path, snapshot)
     stack.enter_context(_folder.claimed(path))
+    keeper.open(path)
+    if file is not None:
+        return _checkpoint.read(file)
     return _checkpoint.read(path) if (path / _checkpoint.NAME).exists() else None
+
+
+def _go_back(
+    path: Path,
+    snapshot: _checkpoint.Checkpoint,
+    game: Game,
+    first: State,
+    record: _files.JsonObject,
+    ranks: int,
+    say: Callable[[str], None],
+) -> _checkpoint.Checkpoint:
+    """Makes `snapshot`, under the settings of `record`, the run's checkpoint, and gives that."""
+    state, run, changes = _folder.revised(snapshot, game, first, record)
+
+    def rewrite() -> _checkpoint.Checkpoint:
+        _snapshots.go_back(path, snapshot, state, run, changes)
+        (path / SUMMARY).unlink(missing_ok=True)
+        return _checkpoint.read(path)
+
+    checkpoint = _processes.on_first(rewrite, ranks)
+    say("; ".join([f"went back to step {state.step}", *changes]))
+    return checkpoint
+
+
+def _fitting(returned: State, state: State) -> State:
+    """A callback's state, at the run's step: the logs and the data go on, even if the weights go back."""
+    _checkpoint.refuse_unlike(returned, state)
+    return tree.map(lambda old, new: new.detach().to(old.device), state, returned)
 
 
 def _say(message: str) -> None:
@@ -305,86 +409,3 @@ def _check_arguments(
         _checks.whole(name, value)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each taking (state, row).")
-
-
-def _sources(data: Data) -> list[Batches]:
-    """The `Batches` in `data`; none if it is an iterable of the user's own."""
-    leaves = _trees.flatten(data)[0]
-    sources = [leaf for leaf in leaves if isinstance(leaf, Batches)]
-    if sources and len(sources) < len(leaves):
-        raise InputError("data mixes Batches with other things. Make every part a funcgan.data.Batches.")
-    unbatched = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    if not sources and (
-        unbatched or isinstance(data, Tensor | np.ndarray | str | Mapping) or not isinstance(data, Iterable)
-    ):
-        raise InputError(
-            f"data must yield batches, which a {type(data).__name__} does not. Pass "
-            "funcgan.data.Batches(data, batch_size), after funcgan.data.load if it is a path."
-        )
-    return sources
-
-
-def _real_samples(sources: list[Batches], batch: Batch) -> Tensor | None:
-    """Real samples to draw beside generated ones."""
-    real = next(iter(tree.leaves(batch)), None)
-    if real is not None and real.ndim == 2 and sources:
-        with contextlib.closing(Batches(sources[0].source, _REFERENCE_ROWS).iterate()) as stream:
-            return tree.leaves(next(stream))[0]
-    return real
-
-
-def _stream(
-    data: Data, sources: list[Batches], start: int, device: torch.device, rank: int, ranks: int
-) -> Stream:
-    streams = [part.iterate(start, device=device, rank=rank, world_size=ranks) for part in sources]
-    if isinstance(data, Batches):
-        return streams[0]
-    return _zipped(streams, _trees.flatten(data)[1]) if streams else _repeated(data, start, device)
-
-
-def _zipped(streams: list[Stream], structure: Any) -> Stream:
-    try:
-        for parts in zip(*streams, strict=True):
-            yield structure.unflatten(parts)
-    finally:
-        for part in streams:
-            part.close()
-
-
-def _set_epoch(loader: object, epoch: int) -> None:
-    """Without this a `DistributedSampler` repeats one order."""
-    if callable(tell := getattr(loader, "set_epoch", None)):
-        tell(epoch)
-    if isinstance(loader, DataLoader):
-        _set_epoch(loader.dataset, epoch)
-    for name in ("sampler", "batch_sampler"):
-        if (part := getattr(loader, name, None)) is not None and part is not loader:
-            _set_epoch(part, epoch)
-
-
-def _first_epoch(data: Iterable[Batch], start: int) -> int:
-    """One that a resumed run has not begun, since it starts from the epoch's first batch."""
-    try:
-        return -(-start // max(1, len(data))) if isinstance(data, Sized) else start
-    except TypeError:  # A DataLoader over a data set of unknown length.
-        return start
-
-
-def _repeated(data: Iterable[Batch], start: int, device: torch.device) -> Stream:
-    advice = "data has no batches. Give it at least one."
-    for epoch in itertools.count(_first_epoch(data, start)):
-        _set_epoch(data, epoch)
-        empty = True
-        # Batches that are already in memory gain nothing from a thread.
-        batches = (
-            (map_tensors(lambda tensor: tensor.to(device), batch) for batch in data)
-            if isinstance(data, list | tuple)
-            else prefetch(data, device)
-        )
-        with contextlib.closing(batches):
-            for batch in batches:
-                empty = False
-                yield batch
-        if empty:
-            raise InputError(advice)
-        advice = "data ran out and cannot start again. Pass a list, a DataLoader or an endless iterator."

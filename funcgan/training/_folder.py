@@ -18,9 +18,11 @@ from funcgan._engine.state import State
 from funcgan._files import JsonObject, as_json
 from funcgan.errors import FuncganWarning, InputError
 from funcgan.nets import _spec
+from funcgan.optim import parts_of
 from funcgan.training import _checkpoint, _pictures, _resume, _tables
 from funcgan.training._checkpoint import Checkpoint
 from funcgan.training._logs import Log, Row
+from funcgan.training._snapshots import Keeper
 
 SUMMARY = "summary.json"
 
@@ -48,8 +50,11 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 class Folder:
-    def __init__(self, path: Path, game: Game, record: JsonObject, log: Log, real: Tensor | None) -> None:
-        self.path, self.log = path, log
+    def __init__(
+        self, path: Path, game: Game, record: JsonObject, log: Log, real: Tensor | None, keeper: Keeper
+    ) -> None:
+        self.path, self.log, self._keeper = path, log, keeper
+        self.watched = [keeper.figure] if keeper.figure else []
         self._game, self._record, self._real = game, record, real
         self._drawn = time.monotonic()
 
@@ -58,11 +63,17 @@ class Folder:
         snapshots = self.path.glob("samples/step_" + "[0-9]" * 9 + ".png")
         stale = [path for path in snapshots if int(path.stem[5:]) > step]
         with _files.writing(self.path):
-            for path in (*stale, *self.path.glob(_files.PARTIAL), self.path / SUMMARY):
+            for path in (
+                *stale,
+                *self.path.glob(_files.PARTIAL),
+                *self.path.glob(f"{_checkpoint.SNAPSHOTS}/{_files.PARTIAL}"),
+                self.path / SUMMARY,
+            ):
                 path.unlink(missing_ok=True)
 
-    def add(self, state: State, row: Row, log_every: int) -> None:
+    def add(self, state: State, row: Row, log_every: int, totals: dict[str, list[float]]) -> None:
         self.log.append(row)
+        self._keeper.logged(self.path, state, row, self._record | {"window": totals})
         if state.step % (math.ceil(self._record["horizon"] / _SNAPSHOTS / log_every) * log_every or 1) == 0:
             self._draw_samples(state, snapshot=True)
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
@@ -70,7 +81,9 @@ class Folder:
 
     def save(self, state: State, totals: dict[str, list[float]]) -> None:
         self.log.sync()
-        _checkpoint.write(self.path / _checkpoint.NAME, state, self._record | {"window": totals})
+        content = _checkpoint.encoded(state, self._record | {"window": totals})
+        _files.write(self.path / _checkpoint.NAME, content)
+        self._keeper.saved(self.path, state.step, content)
 
     def draw(self, state: State, *, final: bool = False) -> None:
         self._draw_samples(state, snapshot=final, table=True)
@@ -123,15 +136,6 @@ def new_record(
 ) -> JsonObject:
     """`digests` has the `data_digest` of each rank."""
     loss = _resume.loss_name(phase.loss for phase in runner_of(game).spec.phases)
-    hyper = {
-        f"{player}_{name}": value
-        for player, optimizer in state.optimizers.items()
-        if isinstance(optimizer, dict)
-        for name, value in optimizer.get("hyper", {}).items()
-    }
-    scalars = {
-        name: leaf for name, leaf in tree.named_leaves(state.variables | hyper).items() if not leaf.ndim
-    }
     generator = runner_of(game).spec.nets.get("generator")
     return as_json(
         {
@@ -152,8 +156,9 @@ def new_record(
                 "ema": {net: dataclasses.asdict(ema) for net, ema in runner_of(game).spec.ema.items()},
                 "latents": game.latents and dataclasses.asdict(game.latents),
                 "seed_key": state.key,
+                **({"freeze": sorted(freeze)} if (freeze := runner_of(game).spec.freeze) else {}),
             },
-            "start": {"step": state.step, "values": scalars},
+            "start": {"step": state.step, "values": _scalars(state)},
             "horizon": steps,
             "seen": {"data": sorted(set(filter(None, digests))), "loss": [loss] if loss else []},
             "processes": len(digests),
@@ -190,12 +195,51 @@ def continued_record(checkpoint: Checkpoint, new: JsonObject) -> JsonObject:
     if changes:
         listed = "".join(f"\n  {line}" for line in changes[:8])
         raise InputError(
-            f"The run in {checkpoint.path.parent} began with other settings:{listed}\n"
-            "To resume it, go back to those. For a new run choose another folder (--out), which can start "
-            "from these weights with funcgan.init_from (--init-from)."
+            f"The run in {_checkpoint.folder_of(checkpoint.path)} began with other settings:{listed}\n"
+            "To resume it, go back to those. To go on with another rate or setting, add --snapshot last "
+            "(snapshot= in fit). For a new run choose another folder (--out), which can start from these "
+            "weights with funcgan.init_from (--init-from)."
         )
     seen = {kind: list(dict.fromkeys(values + new["seen"][kind])) for kind, values in seen.items()}
     return new | {"start": old["start"], "horizon": old["horizon"], "seen": seen}
+
+
+def revised(
+    snapshot: Checkpoint, game: Game, first: State, new: JsonObject
+) -> tuple[State, JsonObject, list[str]]:
+    """The state and record of `snapshot` under `new`'s settings and initial values, and what has changed."""
+    old = snapshot.run
+    if old is None or old["start"]["step"] != first.step or first.step >= snapshot.step:
+        raise InputError(
+            "To go back to a snapshot, pass the state that its run began with, as in game.init()."
+        )
+    began, begins = old["start"]["values"], new["start"]["values"]
+    allowed = old | {"settings": new["settings"], "start": new["start"]}
+    record = continued_record(snapshot._replace(run=allowed), new) | {"window": old["window"]}
+    state = snapshot.restore(first).replace(step=snapshot.step)
+    now = as_json(_scalars(state))
+    # What a scheduler or a callback has moved since the start changes in proportion.
+    values = {
+        name: value * (now[name] / began[name]) if began.get(name) else value
+        for name, value in begins.items()
+        if value != began.get(name, value)
+    }
+    changes = [
+        *_differences("settings", old["settings"], new["settings"]),
+        *(line for name, value in values.items() for line in _differences(name, now[name], value)),
+    ]
+    return game.set(state, **values), record, changes
+
+
+def _scalars(state: State) -> dict[str, Tensor]:
+    """The variables and optimiser settings that are single numbers, as `Game.set` names them."""
+    hyper = {
+        f"{player}_{group}{name}": value
+        for player, optimizer in state.optimizers.items()
+        for group, part in parts_of(optimizer).items()
+        for name, value in part["hyper"].items()
+    }
+    return {name: leaf for name, leaf in tree.named_leaves(state.variables | hyper).items() if not leaf.ndim}
 
 
 def _differences(name: str, old: object, new: object) -> Iterator[str]:

@@ -30,7 +30,7 @@ def game_of(loss=None, nets=None, owned="net", player="net", **options):
         (torch.zeros(0, 2, 2), "empty"),
         (torch.zeros(()), "first axis"),
         (torch.zeros(5, 2, 2).numpy(), "as_tensor"),
-        ([torch.zeros(5, 2, 2), torch.zeros(5)], "classes="),
+        ([torch.zeros(5, 2, 2), torch.zeros(5, 2, 2)], "samples alone"),
         (None, "one tensor of samples"),
     ],
 )

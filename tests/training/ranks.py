@@ -47,6 +47,19 @@ def each_epoch_is_shared_out_anew():
     assert all(len(one | other) == 16 for one, other in zip(*of_all(seen), strict=True))
 
 
+def callbacks_steer_every_rank():
+    def steer(state, row):
+        assert rank == 0
+        return fg.STOP if state.step == 8 else game.set(state, critic_lr=0.03)
+
+    game = wgan()
+    state = train(game, "steered", 50, callbacks=[steer], keep=2)
+    assert_identical(state, train(game, None, 8, state=game.set(train(game, None, 4), critic_lr=0.03)))
+    assert_identical(*of_all(state))
+    back = train(game, "steered", 8, snapshot=6)
+    assert_identical(back, state)
+
+
 def slow_steps_stop_at_once():
     """Each step seems to take 4 s."""
     game, now = wgan(), [0.0]
@@ -122,6 +135,7 @@ if __name__ == "__main__":
     os.chdir(Path(sys.argv[1], str(rank)))
     no_shared_folder()
     each_epoch_is_shared_out_anew()
+    callbacks_steer_every_rank()
     slow_steps_stop_at_once()
     steps_without_a_batch_are_not_kept()
     the_group_is_terminated()

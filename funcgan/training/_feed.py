@@ -1,0 +1,172 @@
+"""The data of `fit` as one endless stream of batches on the device."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+
+from funcgan import _checks, _trees, random, tree
+from funcgan._modules.torch_patches import replaced
+from funcgan.data import Batches, prefetch
+from funcgan.data._batches import Batch, Stream, map_tensors
+from funcgan.errors import InputError
+
+Data = Iterable[Batch]  # Or `Batches` in tuples and dicts.
+
+_REFERENCE_ROWS = 2000
+
+
+def sources_of(data: Data) -> list[Batches]:
+    """The `Batches` in `data`; none if it is an iterable of the user's own."""
+    leaves = _trees.flatten(data)[0]
+    sources = [leaf for leaf in leaves if isinstance(leaf, Batches)]
+    if sources and len(sources) < len(leaves):
+        raise InputError("data mixes Batches with other things. Make every part a funcgan.data.Batches.")
+    unbatched = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if not sources and (
+        unbatched or isinstance(data, Tensor | np.ndarray | str | Mapping) or not isinstance(data, Iterable)
+    ):
+        raise InputError(
+            f"data must yield batches, which a {type(data).__name__} does not. Pass "
+            "funcgan.data.Batches(data, batch_size), after funcgan.data.load if it is a path."
+        )
+    return sources
+
+
+def real_samples(sources: list[Batches], batch: Batch) -> Tensor | None:
+    """Real samples to draw beside generated ones."""
+    real = next(iter(tree.leaves(batch)), None)
+    if real is not None and real.ndim == 2 and sources:
+        with contextlib.closing(Batches(sources[0].source, _REFERENCE_ROWS).iterate()) as stream:
+            return tree.leaves(next(stream))[0]
+    return real
+
+
+def steps_in(data: Data, sources: list[Batches], epochs: int) -> int:
+    """With several `Batches`, an epoch is one of the longest."""
+    _checks.whole("epochs", epochs)
+    if sources:
+        return max(-(-epochs * part.describe()["source"]["count"] // part.batch_size) for part in sources)
+    if not (length := _length(data)):
+        raise InputError(f"This {type(data).__name__} has no length, or no batches. Give steps= for epochs=.")
+    return epochs * length
+
+
+def resumes_exactly(data: Data) -> bool:
+    """Whether this is a `DataLoader` whose order in each epoch `fit` can repeat."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset) or not _length(data):
+        return False
+    sampler = data.sampler if data.batch_sampler is None else data.batch_sampler
+    return any(
+        isinstance(part, SequentialSampler | Sequence)
+        or hasattr(part, "set_epoch")
+        or hasattr(part, "generator")
+        for part in _parts(sampler)
+    )
+
+
+def stream_of(data: Data, sources: list[Batches], start: int, key: Tensor, rank: int, ranks: int) -> Stream:
+    streams = [part.iterate(start, device=key.device, rank=rank, world_size=ranks) for part in sources]
+    if isinstance(data, Batches):
+        stream = streams[0]
+    elif streams:
+        stream = _zipped(streams, _trees.flatten(data)[1])
+    else:
+        stream = _repeated(data, start, random.fold_in(key.cpu(), -1 - rank), key.device)
+    with contextlib.closing(stream):
+        yield from map(_without_text, stream)
+
+
+def _without_text(batch: Batch) -> Batch:
+    """`None` takes the place of a string or a list of them, so the batch unpacks as it did."""
+    if isinstance(batch, Tensor):
+        return batch
+    if isinstance(batch, str | bytes | PurePath) or (
+        isinstance(batch, np.ndarray) and batch.dtype.kind in "US"
+    ):
+        return None
+    if (level := _trees.children(batch)) is None:
+        return batch
+    parts = [_without_text(part) for part in level[0]]
+    return None if parts and all(part is None for part in parts) else level[1].unflatten(parts)
+
+
+def _zipped(streams: list[Stream], structure: Any) -> Stream:
+    try:
+        for parts in zip(*streams, strict=True):
+            yield structure.unflatten(parts)
+    finally:
+        for part in streams:
+            part.close()
+
+
+def _parts(loader: object) -> Iterator[Any]:
+    """A loader, its data set and its samplers."""
+    yield loader
+    if isinstance(loader, DataLoader):
+        yield from _parts(loader.dataset)
+    for name in ("sampler", "batch_sampler"):
+        if (part := getattr(loader, name, None)) is not None and part is not loader:
+            yield from _parts(part)
+
+
+def _length(data: Data) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # A DataLoader over a data set of unknown length.
+        return None
+
+
+def _seeded(loader: DataLoader, key: Tensor, skip: int) -> Iterator[Batch]:
+    """An epoch whose order and workers' seeds follow from `key`, less its first `skip` batches.
+
+    Those are read and dropped, so that the workers' random transforms get to where they were.
+    """
+    parts = [part for part in _parts(loader) if part is not loader.dataset]
+    generators = [
+        # A generator of the user's own still decides the order, by its seed.
+        (part, "generator", _generator(random.fold_in(key, index), part.generator))
+        for index, part in enumerate(parts)
+        if isinstance(getattr(part, "generator", False), torch.Generator | None)
+    ]
+    with replaced(*generators):
+        batches = iter(loader)
+        first = list(itertools.islice(batches, 1))  # A sampler takes its generator only now.
+    return itertools.islice(itertools.chain(first, batches), skip, None)
+
+
+def _generator(key: Tensor, own: torch.Generator | None) -> torch.Generator:
+    seed = int(key) + (0 if own is None else own.initial_seed())
+    return torch.Generator("cpu" if own is None else own.device).manual_seed(seed % 2**64)
+
+
+def _repeated(data: Iterable[Batch], start: int, key: Tensor, device: torch.device) -> Stream:
+    advice, exact = "data has no batches. Give it at least one.", resumes_exactly(data)
+    first, skip = divmod(start, _length(data) or 1)
+    # Other data starts from its first batch, and so with an epoch that the run has not begun.
+    for epoch in itertools.count(first if exact else first + bool(skip)):
+        for part in _parts(data):
+            if callable(tell := getattr(part, "set_epoch", None)):
+                tell(epoch)  # Without this a DistributedSampler repeats one order.
+        empty, items = True, data
+        if exact and isinstance(data, DataLoader):
+            items = _seeded(data, random.fold_in(key, epoch), skip if epoch == first else 0)
+        # Batches that are already in memory gain nothing from a thread.
+        batches = (
+            (map_tensors(lambda tensor: tensor.to(device), batch) for batch in items)
+            if isinstance(items, list | tuple)
+            else prefetch(items, device)
+        )
+        with contextlib.closing(batches):
+            for batch in batches:
+                empty = False
+                yield batch
+        if empty:
+            raise InputError(advice)
+        advice = "data ran out and cannot start again. Pass a list, a DataLoader or an endless iterator."

@@ -1,0 +1,89 @@
+"""Schedulers of `torch.optim` in `fit`. Private copies step, and their rates go into the state."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from funcgan import _checks, tree
+from funcgan._engine import live
+from funcgan._engine.spec import Spec
+from funcgan._engine.state import State
+from funcgan._torch_optim import with_settings
+from funcgan.errors import InputError
+from funcgan.training._logs import Row
+
+
+class Schedulers:
+    """`given` maps each to the steps between its own steps, or to the logged figure that it watches."""
+
+    def __init__(self, spec: Spec, given: Mapping[LRScheduler, int | str]) -> None:
+        if not isinstance(given, Mapping):
+            raise InputError("schedulers says when each one steps, as in {scheduler: len(loader)}.")
+        players = {id(adapter.source): player for player, adapter in spec.adapters.items()}
+        # One memo, so that schedulers of one optimiser share its copy. No weight or moment is copied.
+        shared = [(adapter.source.state, adapter.source.param_groups) for adapter in spec.adapters.values()]
+        memo: dict[int, Any] = {
+            id(leaf): leaf for _, groups in shared for g in groups for leaf in g["params"]
+        }
+        memo |= {id(state): {} for state, _ in shared}
+        self._entries: list[tuple[str, LRScheduler, int | str]] = []
+        for scheduler, when in given.items():
+            name, player = type(scheduler).__name__, players.get(id(getattr(scheduler, "optimizer", None)))
+            if player is None:
+                raise InputError(
+                    f"This {name} schedules no optimiser of the game. Give a player its optimiser."
+                )
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                _checks.whole(f"The number of steps between those of {name}", when)
+            elif not isinstance(when, str):
+                raise InputError(
+                    f'{name} watches a logged figure. Name one, as in {{scheduler: "critic/loss"}}.'
+                )
+            self._entries.append((player, copy.deepcopy(scheduler, memo), when))
+        self.intervals = [when for when in given.values() if not isinstance(when, str)]
+        self.figures = [when for when in given.values() if isinstance(when, str)]
+
+    def replay(self, step: int, rows: Iterable[Row]) -> None:
+        """Brings the copies to where a run that resumes had them. The state has the rates themselves."""
+        rows = list(rows)
+        for _, scheduler, when in self._entries:
+            if isinstance(when, str):
+                for row in rows:
+                    if row.get(when) is not None:
+                        _step(scheduler, row[when])
+            else:
+                for _ in range(step // when):
+                    _step(scheduler)
+
+    def after_step(self, state: State) -> State:
+        for player, scheduler, when in self._entries:
+            if not isinstance(when, str) and state.step % when == 0:
+                state = _stepped(state, player, scheduler)
+        return state
+
+    def after_log(self, state: State, row: Row) -> State:
+        for player, scheduler, when in self._entries:
+            if isinstance(when, str) and row.get(when) is not None:
+                state = _stepped(state, player, scheduler, row[when])
+        return state
+
+
+def _step(scheduler: LRScheduler, *figure: Any) -> None:
+    with warnings.catch_warnings():  # torch cannot see that the optimiser has stepped.
+        warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+        scheduler.step(*figure)
+
+
+def _stepped(state: State, player: str, scheduler: LRScheduler, *figure: float) -> State:
+    """The scheduler goes on from the state's rates, which a callback may have changed."""
+    hypers = [group["hyper"] for group in state.optimizers[player]["groups"]]
+    values = iter(torch.stack(tree.leaves(hypers)).tolist())
+    for group, hyper in zip(scheduler.optimizer.param_groups, hypers, strict=True):
+        group.update(with_settings(group, {name: next(values) for name in hyper}))
+    before = live.current(scheduler.optimizer)
+    _step(scheduler, *figure)
+    return live.with_changes(state, player, before, live.current(scheduler.optimizer))

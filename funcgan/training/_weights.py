@@ -1,0 +1,183 @@
+"""A first state from the weights in a file: a run's checkpoint, a torch state dict, or safetensors."""
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from funcgan import _checks
+from funcgan._engine.game import Game, runner_of
+from funcgan._engine.state import State
+from funcgan._files import PathLike
+from funcgan.errors import FuncganWarning, InputError
+from funcgan.training import _checkpoint, _processes
+from funcgan.training._checkpoint import Checkpoint
+
+Tensors = dict[str, Tensor]
+
+_WRAPPERS = ("module", "_orig_mod")  # What DataParallel, DDP and torch.compile add to a name.
+
+
+def init_from(
+    game: Game,
+    path: PathLike,
+    *,
+    seed: int = 0,
+    nets: Collection[str] | Mapping[str, str] | None = None,
+    partial: bool = False,
+) -> State:
+    """A state at step 0 that takes only the weights from a file.
+
+    With several processes all must call it, and rank 0 alone reads the file.
+
+    Args:
+        game: The game to make a state for.
+        path: A run folder or its checkpoint; or state dicts from `torch.save` or in safetensors.
+        seed: Sets the noise, as in `game.init`.
+        nets: The names of the nets to take, or a dict from each to its key in the file. By default all of a
+            run's, and from another file each net that it has weights for.
+        partial: Take just the tensors that fit by name and shape, and list the rest in a warning.
+    """
+    path = _checkpoint.locate(path)
+    found = _processes.on_first(lambda: _read(path), runner_of(game).spec.world_size)
+    fresh = game.init(seed)
+    chosen = [nets] if isinstance(nets, str) else list(fresh.params if nets is None else nets)
+    for net in chosen:
+        _checks.one_of("net", net, fresh.params)
+    keys = dict(nets) if isinstance(nets, Mapping) else {}
+    if isinstance(found, Checkpoint):
+        keys = {net: net for net in chosen} | keys
+        if not partial:
+            donor = fresh.replace(
+                params={net: found.restore(fresh.params[net], f"params/{keys[net]}/") for net in chosen},
+                buffers={net: found.restore(fresh.buffers[net], f"buffers/{keys[net]}/") for net in chosen},
+            )
+            return game.init(seed, weights={net: game.module(donor, net) for net in chosen})
+        found = {
+            _plain(name.replace("/", ".")): tensor
+            for name, tensor in (found.under("params/") | found.under("buffers/")).items()
+        }
+    own = {net: game.module(fresh, net).state_dict() for net in chosen}
+    fits = _assigned(path, found, own, keys)
+    absent = [net for net in chosen if net not in fits]
+    if not fits or (absent and nets is not None):
+        raise InputError(
+            f"{path} has no tensor that fits {' or '.join(map(repr, absent))} by name and shape. It holds "
+            f"{_listed(list(found), 5) or 'no tensors'}, and {absent[0]!r} has "
+            f"{_listed(list(own[absent[0]]), 5)}."
+        )
+    rest = [f"{net}.{line}" for net, fit in fits.items() for line in fit.rest]
+    if rest and not partial:
+        raise InputError(
+            f"{path} does not fit: {_listed(rest, 5)}. Build the nets as they were, or take just the tensors "
+            "that fit with partial=True (--init-partial)."
+        )
+    if rest := [f"it has nothing for {net!r}" for net in absent] + rest:
+        message = f"Weights for {', '.join(fits)} come from {path}, except that {_listed(rest, len(rest))}."
+        warnings.warn(message, FuncganWarning, stacklevel=2)
+    return game.init(seed, weights={net: own[net] | fit.taken for net, fit in fits.items()})
+
+
+class _Fit(NamedTuple):
+    """How the tensors under one key of a file fit one net."""
+
+    net: str
+    key: str
+    taken: Tensors
+    rest: list[str]
+    rank: tuple[bool, float]  # Whether the key is the net's name, and how much fits.
+
+
+def _fit(net: str, own: Tensors, key: str, found: Tensors) -> _Fit:
+    prefix = f"{key}." if key else ""
+    there = {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
+    taken, rest, named = {}, [], 0
+    for name, tensor in own.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        stored = there.pop(_plain(name), None)
+        named += stored is not None
+        if stored is not None and stored.shape == tensor.shape:
+            taken[name] = stored
+        elif stored is not None:
+            rest.append(f"{name} is {list(stored.shape)} there and {list(tensor.shape)} here")
+        elif not name.endswith("num_batches_tracked"):  # Old files lack it, as `load_state_dict` allows.
+            rest.append(f"{name} is not in the file")
+    rest += [f"{name} is only in the file" for name in there]
+    share = (len(taken) + named) / max(1, len(taken) + len(rest))
+    return _Fit(net, key, taken, rest, (key.rpartition(".")[2] == net, share))
+
+
+def _assigned(path: Path, found: Tensors, own: dict[str, Tensors], keys: dict[str, str]) -> dict[str, _Fit]:
+    """Each net's key in the file. The best fits choose first, and only a named key serves two nets."""
+    candidates = []
+    for net, tensors in own.items():
+        names = set(map(_plain, tensors))
+        options = [_plain(keys[net])] if net in keys else dict.fromkeys(_keys(found, names))
+        candidates += [fit for key in options if (fit := _fit(net, tensors, key, found)).taken]
+    fits: dict[str, _Fit] = {}
+    while candidates:
+        best = max(candidates, key=lambda fit: (fit.net in keys, fit.rank))
+        rivals = [
+            fit for fit in candidates if fit.net == best.net or (fit.net not in keys and _overlap(fit, best))
+        ]
+        if len(tied := [fit for fit in rivals if fit.rank == best.rank]) > 1 and best.net not in keys:
+            pairs = " and ".join(f"{fit.key!r} fits {fit.net!r}" for fit in tied)
+            raise InputError(
+                f"In {path}, {pairs} equally well. Choose with nets={{{best.net!r}: {best.key!r}}} "
+                f"(--init-net {best.net}={best.key})."
+            )
+        fits[best.net] = best
+        candidates = [fit for fit in candidates if not any(fit is rival for rival in rivals)]
+    return fits
+
+
+def _overlap(one: _Fit, other: _Fit) -> bool:
+    return (
+        not set(map(id, one.taken.values())).isdisjoint(map(id, other.taken.values())) or one.key == other.key
+    )
+
+
+def _keys(found: Tensors, names: set[str]) -> Iterator[str]:
+    """The prefixes under which the file has any of these names."""
+    for name in found:
+        parts = name.split(".")
+        yield from (".".join(parts[:cut]) for cut in range(len(parts)) if ".".join(parts[cut:]) in names)
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _listed(lines: list[str], most: int) -> str:
+    return "; ".join(lines[:most]) + (f"; and {len(lines) - most} more" if len(lines) > most else "")
+
+
+def _flat(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield _plain(name.removeprefix(".")), value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flat(part, f"{name}.{key}")
+
+
+def _read(path: Path) -> Checkpoint | Tensors:
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint at {path}. Give a run folder, or a file of weights.")
+    try:
+        if path.suffix != ".safetensors" and not _checkpoint.is_safetensors(path):
+            return dict(_flat(torch.load(path, map_location="cpu", weights_only=True)))
+        with safetensors.safe_open(path, "pt") as file:
+            if "funcgan" not in (file.metadata() or {}):
+                return dict(_flat(safetensors.torch.load_file(path)))
+    except Exception as error:  # An unpickler raises whatever the bytes lead it to.
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
+            "Objects are not unpickled, since that can run code: save torch.save(module.state_dict(), path)."
+        ) from error
+    return _checkpoint.read(path)
