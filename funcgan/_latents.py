@@ -1,5 +1,6 @@
 """What a generator takes as input."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -37,19 +38,24 @@ class Latents:
         if self.clusters and len(self.shape) != 1:
             raise InputError(f"Latents with clusters are vectors: latent_shape cannot be {self.shape}.")
 
-    def draw(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def draw(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32, *, start: int = 0) -> Tensor:
         """`count` latents, with clusters chosen at random.
 
         Args:
             key: From `random.key`, `split`, `fold_in` or `ctx.key()`.
             count: The number of samples.
             dtype: That of the noise.
+            start: How many of the key's latents to pass over, so that many can be drawn in chunks.
         """
-        noise = random.normal(key, (count, *self.shape), dtype)
+        # A key is the counter of its first draw.
+        noise = random.normal(
+            key + start * math.prod(self.shape) if start else key, (count, *self.shape), dtype
+        )
         noise = noise if self.sigma == 1 else noise * self.sigma
         if not self.clusters:
             return noise
-        chosen = random.randint(random.fold_in(key, 0), (count, 1), 0, self.clusters)
+        choosing = random.fold_in(key, 0)
+        chosen = random.randint(choosing + start if start else choosing, (count, 1), 0, self.clusters)
         return torch.cat([noise, (chosen == torch.arange(self.clusters, device=key.device)).to(dtype)], 1)
 
     def inputs(self, key: Tensor, count: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:

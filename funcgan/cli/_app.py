@@ -1,17 +1,15 @@
 """`funcgan train | sample | evaluate | export`."""
 
-import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-import numpy as np
 import torch
 import typer
 
-from funcgan import _files, metrics
-from funcgan.cli import _recipes, _tables
+from funcgan import _checks, _files, metrics
+from funcgan.cli import _recipes, _sampling, _scripts, _tables
 from funcgan.cli._command import invoke, new_app
 from funcgan.cli._trained import Trained
 from funcgan.errors import InputError
@@ -22,6 +20,15 @@ app = new_app(no_args_is_help=True, help="Train a GAN, then sample, evaluate and
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its checkpoint.")]
 Seed = Annotated[int, typer.Option(help="Sets the noise.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 and so on.")]
+Snapshot = Annotated[
+    str | None, typer.Option(metavar="WHICH", help="A kept step, or best. By default the latest state.")
+]
+Script = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py[:NAME]", help="Makes a generator of your own. NAME is generator by default."
+    ),
+]
 
 
 @app.command(
@@ -49,33 +56,36 @@ def sample(
     fix: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Give every new row this category.")
     ] = None,
+    label: Annotated[
+        str | None,
+        typer.Option("--class", help="Only this class, by name or number. By default all in turn."),
+    ] = None,
+    truncation: Annotated[
+        float, typer.Option(min=0, help="Below 1, samples are more typical and less varied.")
+    ] = 1.0,
+    interpolate: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="Each N samples lead from one latent to another.")
+    ] = None,
     seed: Seed = 0,
     device: Device = "auto",
+    snapshot: Snapshot = None,
+    script: Script = None,
 ) -> None:
     """Write new samples. A table's come in its own units."""
-    trained = Trained(run, device)
+    trained = Trained(run, device, snapshot, script)
     if _tables.is_table(trained, fix=fix):
+        if label is not None or truncation != 1 or interpolate:
+            raise InputError("--class, --truncation and --interpolate are not for tabular runs. See --fix.")
         return _tables.sample(trained, count or 1000, out, seed, fix or ())
-    images, classes = _pictures.is_images(next(trained.samples(1, seed))), trained.latents.classes
-    count = count or (64 if images else 1000)
+    number = None if label is None else _sampling.label_named(label, trained.latents, trained.data)
+    choice = _sampling.Choice(number, truncation, interpolate or 1)
+    images = _pictures.is_images(next(trained.samples(1, seed)))
+    count = count or (8 * interpolate if interpolate else 64 if images else 1000)
     out = out or trained.folder / ("generated.png" if images else "generated.csv")
-    batches, suffix = trained.samples(count, seed), out.suffix.lower()
-    if images and (not suffix or out.is_dir()):
-        for index, image in enumerate(image for batch in batches for image in batch):
-            _files.write(out / f"{index:06}.png", _pictures.png(_pictures.picture(image)))
-    elif suffix == ".png":
-        picture = _pictures.samples_picture(torch.cat(list(batches)), None, trained.data, classes)
-        _files.write(out, picture)
-    elif suffix == ".csv" and not images:
-        _pictures.write_samples(out, torch.cat(list(batches)), trained.data, classes)
-    elif suffix == ".npy":
-        samples, buffer = torch.cat(list(batches)), io.BytesIO()
-        np.save(buffer, _pictures.table(samples, trained.data)[1] if samples.ndim == 2 else samples.numpy())
-        _files.write(out, buffer.getvalue())
-    else:
-        choices = "a folder, or a .png or .npy file" if images else "a .csv, .png or .npy file"
-        raise InputError(f"Cannot write these samples as {out}. For --out give {choices}.")
-    print(f"Wrote {count} samples to {out}")
+    batches = trained.samples(count, seed, choice)
+    written = _sampling.write(out, batches, count, trained.data, trained.latents.classes, choice)
+    limited = f", which is all that one picture shows. For {count}, give another --out" * (written < count)
+    print(f"Wrote {written} samples to {out}{limited}")
 
 
 @app.command()
@@ -92,20 +102,23 @@ def evaluate(
     target: Annotated[
         str | None, typer.Option(help="For tabular, a column to predict from the others.")
     ] = None,
-    features: Annotated[Literal["default", "dinov2"], typer.Option(help="What to compare in.")] = "default",
+    features: Annotated[
+        str, typer.Option(help="What to compare in: default, dinov2, inception (for FID), or FILE.py[:NAME].")
+    ] = "default",
     seed: Seed = 0,
     device: Device = "auto",
+    snapshot: Snapshot = None,
+    script: Script = None,
 ) -> None:
     """Compare samples with real data: its test split, if it has one. Prints and writes evaluation.json."""
-    trained = Trained(run, device)
+    trained = Trained(run, device, snapshot, script)
     if _tables.is_table(trained, target=target):
         return _tables.evaluate(trained, data, count, target, seed)
     real, kind = trained.real(data)
     count = count or 10_000
     rows = torch.randperm(len(real), generator=torch.Generator().manual_seed(0))[:count].sort().values
     batches = (real[part] if isinstance(real, torch.Tensor) else real.batch(part) for part in rows.split(256))
-    extractor = metrics.dinov2_features(device=trained.device) if features == "dinov2" else None
-    figures = metrics.compare(batches, trained.samples(len(rows), seed), extractor)
+    figures = metrics.compare(batches, trained.samples(len(rows), seed), _extractor(features, trained.device))
     figures = {"step": trained.step, "real": kind, **figures}
     print(json.dumps(figures, indent=2))
     _files.write_json(trained.folder / "evaluation.json", figures)
@@ -115,13 +128,30 @@ def evaluate(
 def export(
     run: RunFolder,
     out: Annotated[Path | None, typer.Option(help="A folder. By default RUN/export.")] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write generator.onnx too.")] = False,
+    snapshot: Snapshot = None,
+    script: Script = None,
 ) -> None:
     """Write the generator as a state dict and as a torch.export program."""
-    trained = Trained(run)
+    trained = Trained(run, "cpu", snapshot, script)
     out = out or trained.folder / "export"
     facts = {"step": trained.step, "ema": trained.ema, "net": trained.spec, "data": trained.data}
-    _export.write(trained.module(), trained.latents, out, facts)
-    print(f"Wrote generator.safetensors, generator.pt2 and generator.json to {out}")
+    _export.write(trained.module(), trained.latents, out, facts, trained.selector, onnx=onnx)
+    print(
+        f"Wrote generator.safetensors, generator.pt2{', generator.onnx' * onnx} and generator.json to {out}"
+    )
+
+
+def _extractor(features: str, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    named: dict[str, Callable[..., metrics.Features]] = {
+        "dinov2": metrics.dinov2_features,
+        "inception": metrics.inception_features,
+    }
+    if ".py" not in features:
+        _checks.one_of("value of --features", features, ("default", *named, "FILE.py[:NAME]"))
+        return named[features](device=device) if features in named else None
+    made = _scripts.made_by(features, "features", {})
+    return made.to(device) if isinstance(made, torch.nn.Module) else made
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,12 +1,11 @@
 """The example scripts that `funcgan train` runs."""
 
 import ast
-import importlib.util
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from funcgan import _checks
+from funcgan.cli import _scripts
 
 RECIPES = ("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann", "tabular")
 
@@ -30,9 +29,4 @@ def run(recipe: str, args: Sequence[str]) -> None:
     recipe = recipe.replace("_", "-")
     _checks.one_of("recipe", recipe, scripts())
     path = scripts()[recipe]
-    spec = importlib.util.spec_from_file_location(f"funcgan._examples.{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    script = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = script  # Dataclasses look their module up.
-    spec.loader.exec_module(script)
-    script.main(args, name=f"funcgan train {recipe}")
+    _scripts.imported(path, f"funcgan._examples.{path.stem}").main(args, name=f"funcgan train {recipe}")

@@ -1,70 +1,98 @@
-"""A trained generator, rebuilt from its run folder alone."""
+"""A trained generator, rebuilt from its run folder."""
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from funcgan import Latents, Model, data, distributed, random
+from funcgan import Latents, data, distributed, random, tree
 from funcgan._engine import averages
 from funcgan._files import JsonObject
+from funcgan._modules import model
 from funcgan._modules.net import Net
+from funcgan.cli import _scripts
+from funcgan.cli._sampling import Choice
 from funcgan.data._load import BUILT_IN, as_begun, earlier_reading
 from funcgan.errors import InputError
 from funcgan.nets import _spec
 from funcgan.training import _checkpoint, _folder
 
 _CHUNK_ELEMENTS = 1 << 20
+_PLAIN = Choice()
 
 
 class Trained:
-    def __init__(self, path: Path, device: str = "cpu") -> None:
-        checkpoint = _checkpoint.read(path)
+    """`script` rebuilds a generator of the user's own, as `_scripts.made_by` takes it."""
+
+    def __init__(
+        self, path: Path, device: str = "cpu", snapshot: str | None = None, script: str | None = None
+    ) -> None:
+        checkpoint = _checkpoint.read(_checkpoint.locate(path, snapshot))
         run = checkpoint.run
-        if run is not None and run["game"]["latents"] is None:
+        if run is None:
             raise InputError(
-                f"The run in {path} has no generator. Get its nets in Python, with funcgan.load_checkpoint "
-                "and game.module."
+                f"{path} was not written by fit, and has no record of its latents. In Python, make the game, "
+                "then use funcgan.load_checkpoint and game.sample or funcgan.export."
             )
-        if run is None or run["generator"] is None:
+        if run["game"]["latents"] is None:
+            raise InputError(
+                f"The run in {path} has no generator, or its game had no latents=. Get its nets in Python, "
+                "with funcgan.load_checkpoint and game.module."
+            )
+        if script is None and run["generator"] is None:
             raise InputError(
                 f"The generator in {path} cannot be rebuilt from the folder: it is not an unaltered net of "
-                "funcgan.nets, trained by fit. In Python, make the game and call state = "
-                "funcgan.load_checkpoint(folder, game.init()), then game.sample(state, count) or "
-                "funcgan.export(game, state, folder)."
+                "funcgan.nets. Give --script FILE.py:NAME, with the name of its class or of a function that "
+                "makes it. In Python, use funcgan.load_checkpoint and funcgan.export(game, state, folder)."
             )
-        self.folder, self.step, self.device = (
-            checkpoint.path.parent,
-            checkpoint.step,
-            distributed.init(device),
-        )
+        self.folder, self.step = _checkpoint.folder_of(checkpoint.path), checkpoint.step
+        self.device = distributed.init(device)
         self.latents, self.data = Latents(**run["game"]["latents"]), _folder.imitated_data(run)
         self.spec, self.ema = run["generator"], "generator" in run["game"]["ema"]
         self.origin = run["notes"].get("loaded", {}).get(self.data.get("fingerprint"))
         where = "ema/generator/{}/" if self.ema else "{}/generator/"
         self._dtype = next(iter(checkpoint.under(where.format("params")).values())).dtype
-        self._model = Model(_spec.build(self.spec).to(self.device, self._dtype))
-        params, buffers = self._model.init()
+        module = _scripts.made_by(script, "generator", run["settings"]) if script else _spec.build(self.spec)
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{script} gave a {type(module).__name__}. Make it return the generator.")
+        self._net = Net(module.to(self.device, self._dtype), "generator")
+        self.selector = self._net.selector
+        params, buffers = self._net.init()
         self._params = checkpoint.restore(params, where.format("params"))
         self._buffers = checkpoint.restore(buffers, where.format("buffers"))
         if self.ema:
-            net = Net(self.module())
-            self._params, self._buffers = averages.settled(net, self._params, self._buffers, self.latents)
+            self._params, self._buffers = averages.settled(
+                self._net, self._params, self._buffers, self.latents
+            )
 
     def module(self) -> nn.Module:
-        return self._model.module(self._params, self._buffers)
+        return self._net.module(self._params, self._buffers)
 
-    def samples(self, count: int, seed: int) -> Iterator[Tensor]:
-        """In batches on the CPU. The latents are those of `game.sample`."""
+    def samples(self, count: int, seed: int, choice: Choice = _PLAIN) -> Iterator[Tensor]:
+        """In batches on the CPU. With no `choice`, the latents are those of `game.sample`."""
         latent_key, noise_key = random.split(random.key(seed, self.device))
-        inputs = self.latents.inputs(latent_key, count, self._dtype)
-        size = max(1, min(256, _CHUNK_ELEMENTS // torch.Size(self.data.get("shape", ())).numel()))
-        for index, part in enumerate(zip(*(tensor.split(size) for tensor in inputs), strict=True)):
-            key = random.fold_in(noise_key, index) if index else noise_key
+        truncates = "truncation" in inspect.signature(self._net.template.forward).parameters
+        options = {"truncation": choice.truncation} if truncates and choice.truncation != 1 else {}
+
+        def chunk(start: int, length: int, key: Tensor) -> Tensor:
+            inputs = choice.inputs(self.latents, latent_key, start, length, self._dtype, shrink=not truncates)
+            params = tree.map(torch.clone, self._params)
             with torch.no_grad():
-                samples = self._model.apply(self._params, self._buffers, *part, key=key, training=False)[0]
-            yield samples.cpu()
+                samples = model.apply(self._net, params, self._buffers, inputs, options, key, False)[0]
+            if not isinstance(samples, Tensor):
+                raise InputError(
+                    f"The generator returns a {type(samples).__name__}. In the script, say which output is "
+                    "the sample with funcgan.pick(generator, index_or_key)."
+                )
+            return samples.cpu()
+
+        size = max(1, min(256, _CHUNK_ELEMENTS // chunk(0, 1, noise_key).numel()))
+        for index, start in enumerate(range(0, count, size)):
+            yield chunk(
+                start, min(size, count - start), random.fold_in(noise_key, index) if index else noise_key
+            )
 
     def real(self, path: str | None) -> tuple[Tensor | data.Images | data.Table, str]:
         """Real samples, read and scaled as the training data was, and which split they are."""

@@ -5,6 +5,7 @@ from funcgan.metrics._compare import compare
 from funcgan.metrics._dinov2 import dinov2_features
 from funcgan.metrics._features import Features, default_features
 from funcgan.metrics._frechet import frechet_distance
+from funcgan.metrics._inception import inception_features
 from funcgan.metrics._pairwise import kernel_distance, precision_recall
 from funcgan.metrics._tables import compare_tables
 
@@ -17,6 +18,7 @@ __all__ = [
     "default_features",
     "dinov2_features",
     "frechet_distance",
+    "inception_features",
     "kernel_distance",
     "precision_recall",
 ]

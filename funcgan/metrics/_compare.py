@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from funcgan.errors import InputError
+from funcgan.metrics import _inception
 from funcgan.metrics._features import Features, default_features
 from funcgan.metrics._frechet import frechet_distance
 from funcgan.metrics._pairwise import kernel_distance, precision_recall
@@ -143,6 +144,8 @@ def compare(
         "kernel_distance": kernel_distance(*subsets),
         **dict(zip(("precision", "recall"), precision_recall(*subsets), strict=True)),
     }
+    if features.name == _inception.NAME:
+        figures["fid"] = figures["frechet_distance"]
     return {
         "features": features.name,
         "real_samples": len(real_rows),

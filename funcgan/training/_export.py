@@ -1,6 +1,7 @@
-"""The generator as files that need only torch."""
+"""The generator as files that need only torch, or an ONNX runtime."""
 
 import dataclasses
+import importlib.util
 import io
 import warnings
 from pathlib import Path
@@ -20,7 +21,7 @@ from funcgan.errors import FuncganWarning, InputError
 from funcgan.training import _checkpoint
 
 
-def export(game: Game, state: State, folder: PathLike) -> None:
+def export(game: Game, state: State, folder: PathLike, *, onnx: bool = False) -> None:
     """Writes the generator, or its moving average if one is kept, in eval mode and on the CPU.
 
     `generator.safetensors` is its state dict, `generator.pt2` a `torch.export` program for any batch size,
@@ -30,6 +31,7 @@ def export(game: Game, state: State, folder: PathLike) -> None:
         game: A game with `latents` and a net named "generator".
         state: The state whose weights are written.
         folder: Where the files go. It is made if it is missing.
+        onnx: Write `generator.onnx` too. It needs the `onnx` extra.
     """
     if game.latents is None or "generator" not in _checkpoint.checked(state).params:
         raise InputError(
@@ -40,10 +42,18 @@ def export(game: Game, state: State, folder: PathLike) -> None:
         game.module(state, "generator", ema=ema),
         runner_of(game).spec.nets["generator"].selector,
     )
-    write(module, game.latents, Path(folder).expanduser(), {"step": state.step, "ema": ema}, selector)
+    write(
+        module, game.latents, Path(folder).expanduser(), {"step": state.step, "ema": ema}, selector, onnx=onnx
+    )
 
 
-def write(module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, selector: Any = None) -> None:
+def write(
+    module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, selector: Any, *, onnx: bool
+) -> None:
+    if onnx and importlib.util.find_spec("onnxscript") is None:
+        raise InputError('ONNX needs onnxscript. In funcgan\'s folder run: pip install ".[onnx]"')
+    with _files.writing(folder):
+        (folder / "generator.onnx").unlink(missing_ok=True)  # An older one would not match the weights.
     module = module.cpu().eval().requires_grad_(False)
     _write_state_dict(module.state_dict(), folder)
     _files.write_json(folder / "generator.json", {"latents": dataclasses.asdict(latents), **facts})
@@ -66,6 +76,21 @@ def write(module: nn.Module, latents: Latents, folder: Path, facts: JsonObject, 
     buffer = io.BytesIO()
     torch.export.save(program, buffer)
     _files.write(folder / "generator.pt2", buffer.getvalue())
+    if onnx:
+        _write_onnx(program, ["latents", "labels"][: len(inputs)], folder)
+
+
+def _write_onnx(program: torch.export.ExportedProgram, names: list[str], folder: Path) -> None:
+    try:
+        converted = torch.onnx.export(program, input_names=names, output_names=["samples"], verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(
+            f"The other files are in {folder}, but the generator has no ONNX form: {cause} Replace that "
+            "operation, or use generator.pt2."
+        ) from error
+    assert converted is not None
+    _files.write(folder / "generator.onnx", converted.model_proto.SerializeToString())
 
 
 def _write_state_dict(entries: dict[str, object], folder: Path) -> None:

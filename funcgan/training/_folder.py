@@ -112,9 +112,14 @@ class Folder:
                 samples, self._real, data, self.path / "samples.csv" if table else None
             )
         else:
-            content = _pictures.samples_picture(samples, self._real, data, latents.classes)
+            content = _pictures.samples_picture(
+                samples, self._real, data, _pictures.grid_columns(latents.classes)
+            )
             if table and samples.ndim == 2:
-                _pictures.write_samples(self.path / "samples.csv", samples, data, latents.classes)
+                labels = (row % latents.classes for row in range(len(samples)))
+                _pictures.write_samples(
+                    self.path / "samples.csv", iter([samples]), data, latents.classes, labels
+                )
         _files.write(self.path / "samples.png", content)
         if snapshot:
             _files.write(self.path / "samples" / f"step_{state.step:09}.png", content)

@@ -1,9 +1,11 @@
 """Samples and loss curves as PNG, and samples as a table."""
 
 import io
+import itertools
 import math
+import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +18,9 @@ from PIL import Image
 from torch import Tensor
 
 from funcgan._files import JsonObject
-from funcgan.data import Scaling, write_table
-from funcgan.data._table import Column
+from funcgan.data import Scaling
+from funcgan.data._cells import guard
+from funcgan.data._table import write_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -44,10 +47,10 @@ def png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def samples_picture(samples: Tensor, real: Tensor | None, data: Description, classes: int) -> bytes:
+def samples_picture(samples: Tensor, real: Tensor | None, data: Description, columns: int) -> bytes:
     if is_images(samples):
         unit_range = "kind" not in data and real is not None and bool(real.min() >= 0)
-        return png(_grid(samples * 2 - 1 if unit_range else samples, grid_columns(classes, len(samples))))
+        return png(_grid(samples * 2 - 1 if unit_range else samples, columns))
     names, fake = table(samples, data)
     sets = [(fake, _BLUE)]
     if real is not None and real.shape[1:] == samples.shape[1:]:
@@ -59,17 +62,24 @@ def samples_picture(samples: Tensor, real: Tensor | None, data: Description, cla
     return sheet({name + legend: partial(_histogram, sets, index) for index, name in shown}, (300, 180))
 
 
-def write_samples(path: Path, samples: Tensor, data: Description, classes: int) -> None:
-    """As CSV, in the units and under the column names of the training table."""
-    names, rows = table(samples, data)
-    columns: dict[str, Column] = dict(zip(names, rows.T, strict=True))
+def write_samples(
+    path: Path, batches: Iterator[Tensor], data: Description, classes: int, labels: Iterable[int]
+) -> None:
+    """As CSV, in the units and under the column names of the training table. One batch is held at a time."""
+    first = next(batches)
+    names = table(first, data)[0]
+    rows = (row for batch in itertools.chain([first], batches) for row in table(batch, data)[1].tolist())
+    columns: list[Iterable[object]] = [
+        map(operator.itemgetter(index), copy) for index, copy in enumerate(itertools.tee(rows, len(names)))
+    ]
     if classes:
         known = data["classes"] if len(data.get("classes", ())) == classes else range(classes)
         title = "label"
-        while title in columns:
+        while title in names:
             title += "_"
-        columns[title] = [known[row % classes] for row in range(len(rows))]
-    write_table(path, columns)
+        cells = [guard(name) if isinstance(name, str) else name for name in known]
+        names, columns = [*names, title], [*columns, map(cells.__getitem__, labels)]
+    write_rows(path, [guard(str(name)) for name in names], columns)
 
 
 def curves(rows: Sequence[JsonObject]) -> bytes:

@@ -37,7 +37,7 @@ def test_snapshots_and_the_best_state_outlast_a_resume(tmp_path, best, step):
     for which, at in (("best", step), (18, 18), (20, 20)):
         assert_identical(fg.load_checkpoint(tmp_path, game.init(), snapshot=which), train(game, None, at))
     before = contents(tmp_path)
-    with pytest.raises(InputError, match="no snapshot 12. It has: 18, 20, best, last"):
+    with pytest.raises(InputError, match=r"no snapshot 12\. It has: 18, 20, best, last"):
         train(game, tmp_path, 30, snapshot=12)
     with pytest.raises(InputError, match="other nets"):
         train(wgan(4), tmp_path, 30, snapshot=18)
