@@ -1,9 +1,8 @@
 """`--score-every`: a generator's samples against its training data, as it trains."""
 
 import contextlib
+import itertools
 import warnings
-
-import torch
 
 from funcgan import Game, State, metrics, tree
 from funcgan.data import Batches
@@ -26,17 +25,20 @@ def scorer(game: Game, data: _feed.Data, every: int, log_every: int) -> Callback
     if source is None:
         raise InputError("--score-every needs the data as funcgan.data.Batches or a DataLoader.")
     count = min(_SAMPLES, Batches(source, 1).describe()["source"]["count"])
-    with contextlib.closing(Batches(source, count).iterate()) as stream:
-        real = tree.leaves(next(stream))[0]
+    size = min(count, _CHUNK)
 
     def score(state: State, row: Row) -> Row | None:
         if state.step % every:
             return None
-        # The same noise every time, so that the curve shows the generator alone.
-        fake = torch.cat([game.sample(state, _CHUNK, seed=seed).cpu() for seed in range(-(-count // _CHUNK))])
-        # A young generator's range and rank draw warnings that say nothing is wrong.
-        with warnings.catch_warnings(action="ignore", category=FuncganWarning):
-            figures = metrics.compare(real, fake[:count])
+        # The same items and noise every time, so that the curve shows the generator alone.
+        fake = (game.sample(state, size, seed=seed).cpu() for seed in range(count // size))
+        with (
+            contextlib.closing(Batches(source, size).iterate()) as stream,
+            # A young generator's range and rank draw warnings, though nothing is wrong.
+            warnings.catch_warnings(action="ignore", category=FuncganWarning),
+        ):
+            real = (tree.leaves(batch)[0] for batch in itertools.islice(stream, count // size))
+            figures = metrics.compare(real, fake)
         return {name: figures[name] for name in _FIGURES}
 
     return score

@@ -99,8 +99,10 @@ class Trained:
         if path is None and self.origin is None:
             raise InputError(f"The run in {self.folder} does not say where its data is. Give --data.")
         options: JsonObject = dict(self.origin["options"]) if self.origin else {}
-        if self.data.get("kind") == "images":
-            options |= {"channels": self.data["shape"][0], "size": tuple(self.data["shape"][1:])}
+        # A run on a loader of the user's own has no description of its data.
+        shape = self.data.get("shape") or next(self.samples(1, 0)).shape[1:]
+        if self.data.get("kind", "images") == "images" and len(shape) == 3:
+            options |= {"channels": shape[0], "size": tuple(shape[1:])}
         if path is None and self.origin["path"] not in BUILT_IN and not Path(self.origin["path"]).exists():
             raise InputError(f"The run's data is no longer at {self.origin['path']}. Give --data.")
         source = self.origin["path"] if path is None else path

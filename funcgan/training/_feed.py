@@ -64,9 +64,7 @@ def resumes_exactly(data: Data) -> bool:
         return False
     sampler = data.sampler if data.batch_sampler is None else data.batch_sampler
     return any(
-        isinstance(part, SequentialSampler | Sequence)
-        or hasattr(part, "set_epoch")
-        or hasattr(part, "generator")
+        isinstance(part, SequentialSampler | Sequence) or hasattr(part, "set_epoch") or _takes_generator(part)
         for part in _parts(sampler)
     )
 
@@ -85,8 +83,8 @@ def stream_of(data: Data, sources: list[Batches], start: int, key: Tensor, rank:
 
 def _without_text(batch: Batch) -> Batch:
     """`None` takes the place of a string or a list of them, so the batch unpacks as it did."""
-    if isinstance(batch, Tensor):
-        return batch
+    if isinstance(batch, Tensor) or (type(batch) is tuple and all(isinstance(x, Tensor) for x in batch)):
+        return batch  # The usual ones, for which a small step has no time to spare.
     if isinstance(batch, str | bytes | PurePath) or (
         isinstance(batch, np.ndarray) and batch.dtype.kind in "US"
     ):
@@ -116,6 +114,10 @@ def _parts(loader: object) -> Iterator[Any]:
             yield from _parts(part)
 
 
+def _takes_generator(part: object) -> bool:
+    return isinstance(getattr(part, "generator", False), torch.Generator | None)
+
+
 def _length(data: Data) -> int | None:
     try:
         return len(data) if isinstance(data, Sized) else None
@@ -133,7 +135,7 @@ def _seeded(loader: DataLoader, key: Tensor, skip: int) -> Iterator[Batch]:
         # A generator of the user's own still decides the order, by its seed.
         (part, "generator", _generator(random.fold_in(key, index), part.generator))
         for index, part in enumerate(parts)
-        if isinstance(getattr(part, "generator", False), torch.Generator | None)
+        if _takes_generator(part)
     ]
     with replaced(*generators):
         batches = iter(loader)

@@ -211,6 +211,7 @@ class _Loop:
         self.stopped = False  # By a callback.
         self._steered = False  # Whether rank 0 has a state that the others lack.
         self._awaited = {*self.schedulers.figures, *(self.folder.watched if self.folder else ())}
+        self._awaited.difference_update(*rows)
 
     def run(self, first: Batch, rest: Iterator[Batch], signals: Signals, ranks: int) -> int:
         """The signal that stopped the run, or 0."""

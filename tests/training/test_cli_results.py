@@ -111,6 +111,12 @@ def test_a_style_generator_truncates_its_styles(styled, tmp_path):
     assert Image.open(run / "generated.png").size == (5 * 66, 8 * 66)
 
 
+@pytest.mark.filterwarnings("ignore::funcgan.errors.FuncganWarning")
+def test_real_images_take_the_size_of_a_run_that_does_not_know_its_data(styled):
+    main(["evaluate", styled[2], "--data", "digits", "--count", 8])  # They have 8 px, and the samples 16.
+    assert json.loads((styled[2] / "evaluation.json").read_text())["real_samples"] == 8
+
+
 def test_own_nets_are_evaluated_in_own_features_and_exported(own, tmp_path):
     game, state, run, script = own
     fg.data.write_table(tmp_path / "real.csv", dict(zip("abc", points(60, (3,)).T, strict=True)))
