@@ -1,5 +1,6 @@
 """Inductor's CUDA code: built by ptxas, counted, and run on host memory by Triton's interpreter."""
 
+import ast
 import contextlib
 import re
 import types
@@ -91,7 +92,8 @@ class Wrapper:
 
     def call(self, inputs):
         if not Wrapper.interpreting:
-            return [on_device(torch.empty(()))] * len(self.body.rpartition("return (")[2].split(",")[:-1])
+            results = ast.parse(self.body.rpartition("return ")[2], mode="eval").body.elts
+            return [on_device(torch.empty(()))] * len(results)
         with CudaLayouts():
             return self._call([tensor.host for tensor in inputs])
 

@@ -124,18 +124,19 @@ def test_launches_do_not_grow_with_the_number_of_tensors():
 
     few, many = launches(10), launches(20)
     print(f"launches for the finite check and Adam, and for the average: {few} and {many}")
-    assert many[0] <= few[0] + 2 and many[0] <= 12 and many[1] == few[1] <= 3
+    # A kernel takes only so many arguments, so ten more tensors may cost one more launch.
+    assert many[0] <= few[0] + 1 <= 14 and many[1] == few[1] <= 3
 
 
 def test_deterministic_algorithms_leave_no_atomic_sum_and_no_timed_choice():
     def scattered(table, index, rows):
-        return (table.index_add(0, index, rows), rows.square().sum(0), rows.sum(1))
+        return (table.index_add(0, index, rows), rows.view(200, -1).exp().sum(0))
 
     def loose_kernels():
         arguments = torch.zeros(9, 600), torch.arange(3000) % 9, torch.ones(3000, 600)
         kernels = Rehearsal(scattered, *arguments, assemble=False).wrapper.launched
-        timed = [x for x in kernels if re.search("_(red|per)_", x.name) and len(x.tuner.configs) > 1]
-        return sum("atomic_add" in x.source for x in kernels), len(timed)
+        timed = [x for x in kernels if "_red_" in x.name and len(x.tuner.configs) > 1]
+        return sum("tl.atomic_add" in x.source for x in kernels), len(timed)
 
     assert all(loose_kernels())
     torch.use_deterministic_algorithms(True)

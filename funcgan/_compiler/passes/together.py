@@ -7,6 +7,8 @@ The parts of that kernel run side by side. Inductor may put work that two operan
 let the other read it before it is written, so operands that share any are never gathered together.
 """
 
+import collections
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -14,9 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from funcgan._compiler.passes.editing import aten, call, is_costly_scalar, item, value
+from funcgan._compiler.passes.editing import aten, call, is_call, is_costly_scalar, item, value
 
 _FOREACH = aten._foreach_mul.Scalar  # noqa: SLF001
+_FEW = 8  # Inductor joins up to this many tensors within one kernel.
 # What these give is in memory before any foreach kernel starts.
 _NEVER_FUSED = re.compile(r"aten\.\w*(mm|convolution|sum|mean|amax|norm|softmax|attention)")
 
@@ -64,39 +67,54 @@ def _independent_groups(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
     return [group.nodes for group in groups]
 
 
-def _gather(nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """For each of `nodes`, a contiguous equal that a foreach op gives."""
-    equals = {}
-    for group in _independent_groups(nodes):
-        dense = [call(aten.clone.default, node, memory_format=torch.contiguous_format) for node in group]
-        gathered = call(_FOREACH, dense, 1)
-        for index, node in enumerate(group):
-            equals[node] = item(gathered, index)
-            equals[node].meta["gathered"] = True
-    return equals
+def _gather(graph: fx.Graph, nodes: list[fx.Node]) -> None:
+    """Passes `nodes`, of which none depends on another, through foreach ops."""
+    late, wanted = [], set(nodes)
+    last = next(node for node in reversed(graph.nodes) if node in wanted)
+    for node in itertools.takewhile(lambda node: node is not last, graph.nodes):
+        if not wanted.isdisjoint(node.all_input_nodes):
+            late.append(node)  # It uses one of them, and must now wait for them all.
+            wanted.add(node)
+    place = last.next
+    with graph.inserting_before(place):
+        for group in _independent_groups(nodes):
+            dense = [call(aten.clone.default, node, memory_format=torch.contiguous_format) for node in group]
+            gathered = call(_FOREACH, dense, 1)
+            for index, node in enumerate(group):
+                equal = item(gathered, index)
+                equal.meta["gathered"] = True
+                node.replace_all_uses_with(equal, lambda user, own=dense[index]: user is not own)  # type: ignore[misc]
+    for node in late:
+        place.prepend(node)
 
 
-def _hoist_scalars(graph: fx.Graph) -> None:
-    """Gathers each run of costly scalars just before the first use of any of them."""
-    pending: dict[fx.Node, list[fx.Node]] = {}  # With their users.
-    for node in list(graph.nodes):
-        if not pending.keys().isdisjoint(node.all_input_nodes):
-            with graph.inserting_before(node):
-                for scalar, once in _gather(list(pending)).items():
-                    for user in pending[scalar]:
-                        user.replace_input_with(scalar, once)
-            pending = {}
-        if is_costly_scalar(node) and value(node).is_floating_point():
-            pending[node] = list(node.users)
+def _in_turns(graph: fx.Graph, chosen: set[fx.Node]) -> list[list[fx.Node]]:
+    """`chosen`, each in the turn after those that it depends on."""
+    depths: dict[fx.Node, int] = {}
+    turns = collections.defaultdict(list)
+    for node in graph.nodes:
+        depths[node] = max((depths[x] + (x in chosen) for x in node.all_input_nodes), default=0)
+        if node in chosen:
+            turns[depths[node]].append(node)
+    return [turns[depth] for depth in sorted(turns)]
 
 
 def _is_elementwise(node: Any) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and value(node).dtype != torch.bool
+    """Scalars are left to Inductor, which puts all that are ready into one kernel."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and value(node).dtype != torch.bool and value(node).ndim > 0
 
 
 def run(module: fx.GraphModule) -> None:
-    _hoist_scalars(module.graph)
-    output = module.graph.output_node()
-    with module.graph.inserting_before(output):
-        for node, gathered in _gather(list(filter(_is_elementwise, output.all_input_nodes))).items():
-            output.replace_input_with(node, gathered)
+    graph = module.graph
+    scalars = {node for node in graph.nodes if is_costly_scalar(node) and value(node).is_floating_point()}
+    results = set(filter(_is_elementwise, graph.output_node().all_input_nodes))
+    # What fp16 keeps only if it is finite, and the many pieces that its check, or a collective, joins.
+    kept = {
+        x for node in results if is_call(node, aten.where.self) for x in node.args[1:] if _is_elementwise(x)
+    }
+    joins = graph.find_nodes(op="call_function", target=aten.cat.default)
+    pieces = {x for node in joins if len(node.args[0]) > _FEW for x in node.args[0] if x.op != "placeholder"}
+    for chosen in (scalars, pieces, (results | kept) - scalars - pieces):
+        for nodes in _in_turns(graph, chosen):
+            _gather(graph, nodes)
