@@ -216,7 +216,7 @@ class Compiled:
                 trial.undo()
 
         try:
-            watcher.refuse_iterators()
+            watcher.refuse_untraceable()
             from funcgan._compiler.building import Builder  # It imports torch's private tracer.
 
             builder = Builder(self, arguments, expected, watcher, trial)

@@ -111,7 +111,10 @@ class Places:
         return place.read()
 
     def slot(self, name: str, mapping: Any, key: Any, kind: str = "value") -> tuple[str, Any]:
-        read, write = functools.partial(mapping.get, key, MISSING), functools.partial(_put, mapping, key)
+        read, write = (
+            functools.partial(dict.get, mapping, key, MISSING),
+            functools.partial(_put, mapping, key),
+        )
         return name, self._add((id(mapping), key), Place(name, read, write, kind))
 
     def attribute(self, name: str, owner: Any, key: str) -> tuple[str, Any]:
@@ -120,8 +123,10 @@ class Places:
         return name, self._add((id(owner), key), Place(name, read, write))
 
     def _keys(self, name: str, mapping: Any) -> None:
-        read, write = functools.partial(dict, mapping), functools.partial(_keep_keys, mapping)
-        self._add(id(mapping), Place(name, read, write, "keys"))
+        self._add(
+            id(mapping),
+            Place(name, lambda: dict(dict.items(mapping)), functools.partial(_keep_keys, mapping), "keys"),
+        )
 
     def _open(self, name: str, value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any]]:
         """Adds the places that `value` has, and gives what is in them."""
@@ -134,10 +139,10 @@ class Places:
             self._add(id(value), _generator(f"the random generator {name!r}", *_accessors(value)))
         elif isinstance(value, dict):
             self._keys(name, value)
-            for key in [*itertools.islice(value, LARGEST)]:
+            for key in [*itertools.islice(dict.keys(value), LARGEST)]:
                 yield self.slot(f"{name}[{key!r}]", value, key)
             # It may be asked for a key that it gets later.
-            if isinstance(next(iter(value), ""), str) and not self._revisiting:
+            if isinstance(next(iter(dict.keys(value)), ""), str) and not self._revisiting:
                 yield from (self.slot(f"{name}[{key!r}]", value, key) for key in sorted(names))
         elif isinstance(value, list | set | collections.deque | tuple):
             if not isinstance(value, tuple):

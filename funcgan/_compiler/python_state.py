@@ -73,6 +73,7 @@ class Watcher:
         self._entries: dict[Any, _Entry] = {}
         self._made: dict[int, Any] = {}
         self._inner_code: set[types.CodeType] = set()
+        self._failure: Exception | None = None
         self.before = self.places()
 
     def places(self) -> Places:
@@ -98,7 +99,9 @@ class Watcher:
             if collecting:
                 gc.enable()
 
-    def refuse_iterators(self) -> None:
+    def refuse_untraceable(self) -> None:
+        if self._failure is not None:
+            raise CompileError(f"the Python values that it uses cannot be followed ({self._failure!r})")
         if (name := self.before.iterator or self.places().iterator) is not None:
             raise CompileError(f"it takes items from the iterator {name!r}, {_ADVICE}")
 
@@ -116,6 +119,12 @@ class Watcher:
                 place.write(old)
 
     def _enter(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        try:
+            self._note(frame)
+        except Exception as error:  # Raised from here, it would surface within the user's function.
+            self._failure = error
+
+    def _note(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or "torch"
         if code.co_name in ("<module>", "__del__") or not _is_watched(module) or _is_importing(frame):
             return

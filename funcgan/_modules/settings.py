@@ -117,7 +117,7 @@ class Settings:
     def _remember(self) -> None:
         holders = _holders(self._source)
         self._paths, self._live = list(holders), list(holders.values())
-        self._saved = [holder.copy() for holder in self._live]
+        self._saved = [dict(x) if isinstance(x, dict) else list(x) for x in self._live]
         self._arrays = [x for holder in self._live for x in _items(holder).values() if _is_stamped(x)]
         self._stamps = list(map(_stamp, self._arrays))
         self._scalars = {id(x): x.clone() for x in self._arrays if isinstance(x, Tensor) and x.numel() == 1}

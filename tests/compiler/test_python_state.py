@@ -145,7 +145,13 @@ def initialised_from_data(m, x):
     return x
 
 
+class Registry(dict):
+    def get(self, key):
+        return self[key]
+
+
 COMPILED = {
+    "dict with ways of its own": lambda: Net(lambda m, x: x * m.gains.get("x"), gains=Registry(x=2.0)),
     "global dict": lambda: Net(from_global_dict),
     "functools.cache": lambda: Net(lambda m, x: x * ramp(3)),
     "default argument": lambda: Net(from_default),

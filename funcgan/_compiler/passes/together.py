@@ -110,10 +110,10 @@ def run(module: fx.GraphModule) -> None:
     scalars = {node for node in graph.nodes if is_costly_scalar(node) and value(node).is_floating_point()}
     results = set(filter(_is_elementwise, graph.output_node().all_input_nodes))
     # What fp16 keeps only if it is finite, and the many pieces that its check, or a collective, joins.
-    kept = {
+    kept: set[Any] = {
         x for node in results if is_call(node, aten.where.self) for x in node.args[1:] if _is_elementwise(x)
     }
-    joins = graph.find_nodes(op="call_function", target=aten.cat.default)
+    joins: list[Any] = graph.find_nodes(op="call_function", target=aten.cat.default)
     pieces = {x for node in joins if len(node.args[0]) > _FEW for x in node.args[0] if x.op != "placeholder"}
     for chosen in (scalars, pieces, (results | kept) - scalars - pieces):
         for nodes in _in_turns(graph, chosen):
