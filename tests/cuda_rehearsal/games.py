@@ -69,6 +69,12 @@ def extragradient(**options):
     return fg.recipes.gan(mlp([2, 2]), mlp([2, 4, 1]), (2,), order="extragradient", **options), points()
 
 
+def live_adam(**options):
+    nets = {"encoder": mlp([2, 4]), "head": mlp([4, 3])}
+    adam = torch.optim.Adam([param for net in nets.values() for param in net.parameters()])
+    return fg.recipes.classifier(**nets, encoder_optimizer=adam, **options), (points(), labels())
+
+
 def r3gan(**options):
     nets = fg.nets.default_pair((2,), 2, width=4, classes=3)
     return fg.recipes.r3gan(*nets, (2,), classes=3, **options), (points(), labels())
@@ -110,6 +116,7 @@ FP32 = [
     stylegan2,
     stock_layers,
     extragradient,
+    live_adam,
     r3gan,
     unrolled_gan,
     cluster_gan,
