@@ -1,6 +1,7 @@
 """A hand-written torch.func penalty step for a small MLP: under `fg.jit`, against the same function plain."""
 
 import functools
+import inspect
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def main(rounds: int = 15, out: Path = Path("runs/benchmarks/jit.json")) -> None
         torch.randn(64, 2),
         fg.random.key(0),
     )
-    plain = example.update_critic.__wrapped__  # type: ignore[attr-defined]
+    plain = inspect.unwrap(example.update_critic)
     functions = {
         "plain": plain,
         "trace": fg.jit(plain, compile="trace"),

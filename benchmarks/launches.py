@@ -17,7 +17,7 @@ from funcgan._compiler.graph import Signature
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from cuda_rehearsal import rehearse
 
-CASES = {"mlp-small": "fp32", "dcgan-64": "bf16", "stylegan2": "fp32"}
+CASES = {"mlp-small": "fp32", "dcgan-64": "bf16"}
 _FREE = re.compile("empty|_unsafe_view|profiler|_local_scalar|lift_fresh|squeeze_|::t_")
 
 
