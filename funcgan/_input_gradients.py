@@ -56,7 +56,8 @@ _scope: ContextVar[Scope | None] = ContextVar("funcgan_scope", default=None)
 def opened(scope: Scope) -> Iterator[None]:
     token = _scope.set(scope)
     try:
-        with torch_patches.plain_attention():
+        # On CUDA, backward passes would run on another thread, which has none of this one's context.
+        with torch_patches.plain_attention(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         _scope.reset(token)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -76,7 +75,7 @@ class Compiler:
     def __init__(self, mode: Mode, verify: bool = True) -> None:
         _checks.one_of("value of compile", mode, (True, False, "require", "trace", "reduce-overhead"))
         self.mode, self.verify = mode, verify
-        self.compiles, self.seconds = 0, 0.0
+        self.compiles = 0
         self.failures: set[str] = set()
         self._told: set[str] = set()
 
@@ -197,7 +196,7 @@ class Compiled:
         self, variants: _Variants, arguments: Sequence[Packed], eager: Eager | None
     ) -> list[Packed]:
         """The eager run comes first. It raises the user's mistakes in their plain form, and fills caches."""
-        start, rehearsing = time.perf_counter(), _rehearsing.get()
+        rehearsing = _rehearsing.get()
         tentative = rehearsing or self.communicates
         roots = [*self._roots, *(fixed for layout, _ in arguments for fixed in layout.fixed)]
         watcher = Watcher(roots, rehearsal=tentative)
@@ -242,7 +241,6 @@ class Compiled:
             variants.programs.append(program)
             self._built += 1
             self.compiler.compiles += 1
-            self.compiler.seconds += time.perf_counter() - start
             Compiler.total_compiles += 1
         return results
 

@@ -76,8 +76,8 @@ class Runner:
         packed_batch = _pack_batch(batch)
         compiled, shard = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
         if not compiled or _transforms.purpose():
-            self._strays += 0 if self._strays < 0 or compiled or not self.compiler.mode else 1
-            self._tell_of_strays()
+            if self.compiler.mode and not compiled:
+                self._note_stray()
             return step(self.stages, state, unpack(packed_batch), unpack(shard))
         self._strays = min(self._strays, 0)
         flat, info, now = packed(state), {}, state.step
@@ -176,7 +176,8 @@ class Runner:
             with KeyedDraws(lambda: state.key):
                 self.spec.check_batch(Context(Evaluation(self.spec, state, state.key, (), Scope())), batch)
 
-    def _tell_of_strays(self) -> None:
+    def _note_stray(self) -> None:
+        self._strays += self._strays >= 0
         if self._strays == _STRAY_PATIENCE:
             self._strays = -1
             warnings.warn(
