@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from funcgan import _files, metrics
+from funcgan.cli._sampling import _MOST_SHOWN
 from funcgan.cli._trained import Trained
 from funcgan.data import Columns, Records, _columns
 from funcgan.data._options import Options, warn
@@ -33,11 +34,12 @@ def sample(trained: Trained, count: int, out: Path | None, seed: int, fix: Seque
     if trained.origin and out.resolve() == Path(trained.origin["path"]):
         raise InputError(f"{out} is the table that the run was trained on. For --out give another file.")
     fixed = dict(_setting(text, columns) for text in fix)
-    rows = _columns.sample_typed(columns, trained.module(), count, seed, fixed)
     if out.suffix.lower() == ".png":
+        count = min(count, _MOST_SHOWN[False])
+        rows = _columns.sample_typed(columns, trained.module(), count, seed, fixed)
         _files.write(out, _tables.chart(rows, None))
     else:
-        _columns.write(out, columns, rows)
+        _columns.write(out, columns, _columns.typed_chunks(columns, trained.module(), count, seed, fixed))
     for column in columns.each:
         if not column.is_learned:
             print(f"Column {column.name!r} is {column.fate}.")

@@ -8,7 +8,7 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from funcgan import _checks, random
 from funcgan.data._cells import guard_formula, number
-from funcgan.data._table import fold, write_rows
+from funcgan.data._table import fold, write_records
 from funcgan.errors import InputError
 
 if TYPE_CHECKING:
@@ -176,6 +176,13 @@ def sample_typed(
     """The learned columns of new rows, as floats, datetimes and objects."""
     import pandas as pd
 
+    return pd.concat(typed_chunks(columns, generator, count, seed, fixed), ignore_index=True)
+
+
+def typed_chunks(
+    columns: Columns, generator: nn.Module, count: int, seed: int, fixed: Mapping[Name, object]
+) -> Iterator["pd.DataFrame"]:
+    """The rows of `sample_typed`. Their index runs on from chunk to chunk, and identifiers follow it."""
     _checks.whole("count", count)
     held = dict(_fixed_slot(columns, name, value) for name, value in fixed.items())
     weight, noise = next(generator.parameters()), np.random.default_rng(seed % 2**64)
@@ -186,15 +193,17 @@ def sample_typed(
         with torch.no_grad():
             return generator(random.normal(key, (count, columns.latent_size), weight.dtype)).float().cpu()
 
-    parts: list[pd.DataFrame] = []
-    while (missing := count - sum(map(len, parts))) > 0:
+    done = 0
+    while (missing := count - done) > 0:
         wanted = min(size, max(256, missing))
         outputs = _likely(columns, lambda: draw(size), wanted, held, noise) if held else draw(wanted)
-        parts.append(decode(columns, outputs, noise, held))
-        if parts[-1].empty:
+        part = decode(columns, outputs, noise, held)[:missing]
+        if part.empty:
             cause = f"has {dict(fixed)}. Fix other values" if fixed else "is valid. Train it for longer"
             raise InputError(f"No row that the generator makes, and that keeps the table's rules, {cause}.")
-    return pd.concat(parts, ignore_index=True)[:count]
+        part.index += done
+        done += len(part)
+        yield part
 
 
 def decode(
@@ -227,7 +236,7 @@ def as_given(columns: Columns, typed: "pd.DataFrame") -> "pd.DataFrame":
 
     def restored(column: Column) -> pd.Series:
         if column.kind == "identifier":
-            serial = pd.Series(typed.index + (column.first_id or 1))
+            serial = pd.Series(typed.index + (column.first_id or 1), typed.index)
             return serial if column.first_id is not None else "new-" + serial.astype(str)
         cells = typed[column.name] if column.is_learned else pd.Series(None, typed.index, object)
         dtype = pd.api.types.pandas_dtype(column.dtype or object)
@@ -243,8 +252,14 @@ def as_given(columns: Columns, typed: "pd.DataFrame") -> "pd.DataFrame":
     return pd.DataFrame({column.name: restored(column) for column in columns.each})
 
 
-def write(path: Path, columns: Columns, typed: "pd.DataFrame") -> None:
-    """As CSV that has numbers with their places, and dates as ISO 8601."""
+def write(path: Path, columns: Columns, typed: "pd.DataFrame | Iterator[pd.DataFrame]") -> None:
+    """As CSV that has numbers with their places, and dates as ISO 8601. It holds one chunk at a time."""
+    chunks = typed if isinstance(typed, Iterator) else [typed]
+    rows = chain.from_iterable(_spelled_rows(columns, chunk) for chunk in chunks)
+    write_records(path, [guard_formula(str(c.name)) for c in columns.each], rows)
+
+
+def _spelled_rows(columns: Columns, typed: "pd.DataFrame") -> Iterator[tuple[object, ...]]:
     rows = as_given(columns, typed)
 
     def spelled(column: Column) -> Iterator[object]:
@@ -262,7 +277,7 @@ def write(path: Path, columns: Columns, typed: "pd.DataFrame") -> None:
                     else cell
                 )
 
-    write_rows(path, [guard_formula(str(c.name)) for c in columns.each], map(spelled, columns.each))
+    return zip(*map(spelled, columns.each), strict=True)
 
 
 def _iso(dates: "pd.Series", unit: Any) -> list[str]:

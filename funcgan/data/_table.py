@@ -169,6 +169,10 @@ def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> 
 
 
 def write_rows(path: str | os.PathLike[str], names: list[str], columns: Iterable[Iterable[object]]) -> None:
+    write_records(path, names, zip(*columns, strict=True))
+
+
+def write_records(path: str | os.PathLike[str], names: list[str], rows: Iterable[Iterable[object]]) -> None:
     try:
         with _files.replacing(Path(path)) as file:
             # Without the byte-order mark Excel reads the file in the local code page.
@@ -176,7 +180,7 @@ def write_rows(path: str | os.PathLike[str], names: list[str], columns: Iterable
             # Text is always quoted: a spreadsheet set to split at semicolons must not split inside it.
             writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
             writer.writerow(names)
-            writer.writerows(zip(*columns, strict=True))
+            writer.writerows(rows)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
 

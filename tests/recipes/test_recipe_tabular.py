@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import funcgan as fg
+from funcgan.data import _columns
 
 NAMES = ["id", "план", "=fee", "day", "note", "χ"]
 
@@ -99,6 +100,28 @@ def test_sample_writes_what_spreadsheets_and_pandas_read_rightly(run, tmp_path):
     assert set(again.rows["план"]) == {"free", "=1+1", "18-25"} and "=fee" in again.rows
     command("sample", tmp_path, "--fix", "план==1+1")
     assert set(pd.read_csv(tmp_path / "generated.csv")["план"]) == {"'=1+1"}
+
+
+def test_sample_writes_each_chunk_before_it_makes_the_next(run, tmp_path, monkeypatch):
+    decode, written, out = _columns.decode, [], tmp_path / "new.csv"
+
+    def watched(*arguments):
+        written.append(sum(file.stat().st_size for file in tmp_path.glob(".*.partial")))
+        if len(written) == stop_at:
+            raise OSError("stopped")
+        return decode(*arguments)
+
+    monkeypatch.setattr(_columns, "_BATCH_ELEMENTS", 1)  # Chunks of 256 rows.
+    monkeypatch.setattr(_columns, "decode", watched)
+    stop_at = None
+    command("sample", run, "--count", 1500, "--out", out)
+    whole = out.read_bytes()
+    assert len(written) >= 6 and written[-1] > len(whole) / 2
+    assert pd.read_csv(out)["id"].tolist() == list(range(301, 1801))
+    stop_at = len(written) + 3
+    with pytest.raises(SystemExit):
+        command("sample", run, "--count", 1500, "--seed", 1, "--out", out)
+    assert list(tmp_path.iterdir()) == [out] and out.read_bytes() == whole
 
 
 def test_evaluate_scores_against_rows_that_were_not_trained_on(run, tmp_path):
