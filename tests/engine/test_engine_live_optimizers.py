@@ -112,6 +112,134 @@ def test_one_that_cannot_be_traced_runs_eagerly(kind, traced):
     assert_same(state.params["net"], plain(*grouped(kind, lr=0.01), BATCHES))
 
 
+class InGroups(torch.optim.Optimizer):
+    """As Prodigy: one estimate over all groups, keys that a step adds, and slots made from the weights."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "k": 0, "d": 1, "most": float("inf")})
+
+    @torch.no_grad()
+    def step(self):
+        params = [param for group in self.param_groups for param in group["params"]]
+        for param in params:
+            self.state[param].setdefault("start", param.clone())
+        distance = sum((param - self.state[param]["start"]).abs().sum().item() for param in params)
+        for group in self.param_groups:
+            group["k"] += 1
+            group["distance"] = group.get("distance", 0.5) + distance
+            if group["k"] > 3:  # Later than any trial step.
+                group["d"], group["lr"] = min(1 + distance, group["most"]), group["lr"] * 0.9
+            for param in group["params"]:
+                param -= group["lr"] * group["d"] / group["distance"] * param.grad
+
+
+class OnSelf(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.count, self.last, self.sums = 0, None, [torch.ones(2, dtype=torch.float64), 0]
+        self.state["calls"] = torch.zeros((), dtype=torch.int64)
+
+    @torch.no_grad()
+    def step(self):
+        grad = self.param_groups[0]["params"][0].grad
+        self.sums[0] += grad.norm()
+        self.sums[1] += 0 if self.last is None else (grad * self.last).sum().item()
+        self.count, self.last = self.count + 1, grad.clone()
+        self.state["calls"] += 1
+        scale = (1 + self.sums[1]) / self.sums[0][self.count % 2] / self.state["calls"]
+        for group in self.param_groups:
+            for param in group["params"]:
+                param -= group["lr"] * scale * (1, 2, 3)[self.count % 3] * param.grad
+
+
+class InPlace(torch.optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr, momentum=0.5)
+        self.count = torch.zeros(())
+
+    def step(self):
+        self.count += 1
+        if self.count % 3:
+            super().step()
+
+
+def held_by(optimizer):
+    own = {name: vars(optimizer).get(name) for name in ("count", "last", "sums")}
+    return repr((optimizer.state_dict(), own))
+
+
+@pytest.mark.parametrize("kind", [InGroups, OnSelf, InPlace])
+@pytest.mark.parametrize("begun", [0, 2])
+def test_state_outside_the_slots_comes_in_resumes_and_goes_back(kind, begun, traced, tmp_path):
+    net, optimizer = grouped(kind, lr=0.01)
+    plain(net, optimizer, BATCHES[:begun])
+    before = held_by(optimizer)
+    with pytest.warns(FuncganWarning, match="runs eagerly"):
+        state = played(game_of(net, optimizer, True), BATCHES[begun:5])
+    assert held_by(optimizer) == before
+    fg.save_checkpoint(state, tmp_path)
+
+    net, optimizer = grouped(kind, lr=0.01)
+    game = game_of(net, optimizer)
+    resumed = game.step(fg.load_checkpoint(tmp_path, game.init()), BATCHES[5])[0]
+    again = game.step(state, BATCHES[5])[0]
+    torch.testing.assert_close(fg.tree.leaves(resumed), fg.tree.leaves(again), rtol=0, atol=0)
+    game.write_back(resumed)
+    assert_same(plain(net, optimizer, BATCHES[6:]), plain(*grouped(kind, lr=0.01), BATCHES))
+
+
+class Listing(Counting):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.history = []
+
+    def step(self):
+        self.history.append(1.0)
+
+
+class Late(Counting):
+    def step(self):
+        super().step()
+        if any(slots["count"] == 4 for slots in self.state.values()):
+            self.param_groups[0]["scale"] = 0.5
+
+
+class Scaled(torch.optim.Adam):
+    """It keeps a tensor on itself, which changes only at step `when`."""
+
+    def __init__(self, params, lr, when=None):
+        super().__init__(params, lr)
+        self.scale, self.when = torch.ones(()), when
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.grad *= self.scale
+        super().step()
+        if self.when and any(slots["step"] == self.when for slots in self.state.values()):
+            self.scale *= 2
+
+
+def test_a_tensor_that_is_only_read_still_compiles(traced):
+    state = played(game_of(*grouped(Scaled, lr=0.01), "require"), BATCHES)
+    assert_same(state.params["net"], plain(*grouped(Scaled, lr=0.01), BATCHES))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (Listing, "container, 'history'"),
+        (Late, "changes 'scale'"),
+        (lambda params, lr: Scaled(params, lr, when=4), "changes 'scale'"),
+        (lambda params, lr: Scaled(params, lr, when=[torch.optim.SGD(params, lr)]), "wraps another"),
+    ],
+)
+def test_what_a_state_has_no_room_for_is_named(kind, message):
+    net, optimizer = grouped(kind, lr=0.01)
+    with pytest.raises(InputError, match=message):
+        played(game_of(net, optimizer), BATCHES)
+    assert not getattr(optimizer, "history", None)
+
+
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -182,6 +310,7 @@ def test_frozen_layers_stay(live, compile):
     [
         (lambda net: game_of(net, torch.optim.Adam(new_net().parameters())), "4 of the 4 parameters"),
         (lambda net: game_of(net, torch.optim.LBFGS(net.parameters())), "LBFGS cannot step"),
+        (lambda net: game_of(net, torch.optim.SparseAdam(net.parameters())), "only sparse gradients"),
         (lambda net: game_of(net, fg.optim.sgd(1), freeze="net.5"), "The layers are net.0, net.2"),
         (lambda net: game_of(net, fg.optim.sgd(1), freeze="net"), "Freeze fewer"),
         (
