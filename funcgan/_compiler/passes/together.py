@@ -19,9 +19,8 @@ from torch import Tensor, fx
 from funcgan._compiler.passes.editing import aten, call, is_call, is_costly_scalar, item, value
 
 _FOREACH = aten._foreach_mul.Scalar  # noqa: SLF001
-_FEW = 8  # Inductor joins up to this many tensors within one kernel.
-# What these give is in memory before any foreach kernel starts.
-_NEVER_FUSED = re.compile(r"aten\.\w*(mm|convolution|sum|mean|amax|norm|softmax|attention)")
+_FEW = 8  # Inductor joins up to this many tensors within one kernel, and unrolls sums of this many terms.
+_SUMMING = re.compile(r"aten\.\w*(mm|convolution|sum|mean|amax|norm|softmax|attention)")
 
 
 class _Group(NamedTuple):
@@ -35,16 +34,28 @@ def _size(node: fx.Node) -> int | None:
     return fake.numel() if isinstance(fake, Tensor) else None
 
 
+def _is_own_kernel(node: Any) -> bool:
+    """Whether its inputs are in memory before any foreach kernel starts. A short sum is elementwise work."""
+    if not _SUMMING.match(str(node.target)):
+        return False
+    if (size := _size(node)) is None or "convolution" in str(node.target):
+        return True
+    if is_call(node, aten.mm.default, aten.bmm.default, aten.addmm.default):
+        return value(node.args[-1]).shape[-2] > _FEW
+    return value(node.args[0]).numel() > _FEW * size
+
+
 def _work_of(node: fx.Node) -> set[fx.Node]:
     work, pending = set(), [node]
     while pending:
         node = pending.pop()
-        is_ready = (
-            node.op == "placeholder" or node.meta.get("gathered") or _NEVER_FUSED.match(str(node.target))
-        )
-        if node not in work and not is_ready:
+        if node in work or node.op == "placeholder" or node.meta.get("gathered"):
+            continue
+        if not _is_own_kernel(node):
             work.add(node)
             pending += node.all_input_nodes
+        elif _size(node) is not None:
+            work.add(node)  # It may end in elementwise work, as a mean ends in a division.
     return work
 
 
