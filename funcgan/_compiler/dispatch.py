@@ -166,7 +166,7 @@ class Compiled:
                     variants.eager = True
                 else:
                     self._variants[tuple(signature)] = variants
-                    return self._first_call(variants, arguments, eager)
+                    return self._first_call(variants, arguments, values, eager)
         if _rehearsing.get() and not self.communicates:
             raise _NotCompiled
         return self._eagerly(arguments, eager)
@@ -193,7 +193,7 @@ class Compiled:
                 raise CompileError(f"{what} keeps changing between calls; pass it as a tensor")
 
     def _first_call(
-        self, variants: _Variants, arguments: Sequence[Packed], eager: Eager | None
+        self, variants: _Variants, arguments: Sequence[Packed], values: list[Any], eager: Eager | None
     ) -> list[Packed]:
         """The eager run comes first. It raises the user's mistakes in their plain form, and fills caches."""
         rehearsing = _rehearsing.get()
@@ -219,7 +219,7 @@ class Compiled:
             from funcgan._compiler.building import Builder  # It imports torch's private tracer.
 
             builder = Builder(self, arguments, expected, watcher, trial)
-            program, results = builder.build(self._attempts(variants, arguments), variants.drifting)
+            program, results = builder.build(self._attempts(variants, values), variants.drifting)
         except Exception as error:
             # A first run may differ from the later ones, as one that initialises a layer does.
             again = isinstance(error, Mismatch) and not variants.retried and bool(watcher.changes())
@@ -244,9 +244,8 @@ class Compiled:
             Compiler.total_compiles += 1
         return results
 
-    def _attempts(self, variants: _Variants, arguments: Sequence[Packed]) -> list[set[int]]:
+    def _attempts(self, variants: _Variants, values: list[Any]) -> list[set[int]]:
         """The positions of the numbers to leave free: all, then those that were seen to change, then none."""
-        values = [value for _, part in arguments for value in part]
         numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
         variants.first_numbers = variants.first_numbers or numbers
         changed = {index for index, value in numbers.items() if value != variants.first_numbers[index]}

@@ -41,8 +41,8 @@ class Program:
         self._graph, self._kernel, self._checks = graph, kernel, wiring.checks
         self._autocast = torch.is_autocast_enabled(graph.device.type)
         count, extra = len(graph.values), len(graph.trace.constants) + len(graph.trace.numbers)
-        computed = len({source for source in wiring.sources if source >= len(graph.inputs)}) + wiring.checks
         places = [index for index, value in enumerate(graph.values) if isinstance(value, Tensor)]
+        computed = len({source for source in wiring.sources if source >= len(places) + extra}) + wiring.checks
         places += range(count, count + extra + computed)
         self._select = _getter([places[index] for index in wiring.used])
         self._formulas = [_formula(x) for x in values_of(graph.results) if not isinstance(x, Tensor)]

@@ -95,18 +95,8 @@ def test_r1_is_the_gradient_for_the_image_before_augmentation(every, per_sample,
     torch.testing.assert_close(critic[0].weight - state.params["critic"]["0.weight"], expected)
 
 
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -0.1 * gradient
-
-
 def reversal():
-    return zoo.Apply(lambda m, x: Reversal.apply(x))
+    return zoo.Apply(lambda m, x: zoo.OldReversal.apply(x))
 
 
 def squashed():
