@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgan import _collectives, _files, tree
+from funcgan import _files, tree
 from funcgan._engine.state import State
 from funcgan._files import JsonObject, PathLike
 from funcgan.errors import DivergedError, InputError
@@ -23,6 +23,8 @@ SNAPSHOTS = "snapshots"
 VERSION = 1
 
 T = TypeVar("T")
+
+_horizons: dict[tuple[str, int], int] = {}  # What `horizon` has answered since the ranks last compared.
 
 
 class Checkpoint(NamedTuple):
@@ -73,15 +75,34 @@ def load_checkpoint(path: PathLike, like: State, *, snapshot: int | str | None =
 def horizon(out: PathLike, steps: int) -> int:
     """The `steps` with which a run began. Schedules that are built on it stay put when the run is extended.
 
-    With several processes all must call it, and rank 0 alone reads the folder.
+    Each process reads the folder for itself, and `fit` raises if the ranks got different answers.
 
     Args:
         out: The run folder.
         steps: The result if there is no run yet.
     """
     path = Path(out).expanduser() / NAME
-    run = _processes.on_first(lambda: read(path).run if path.is_file() else None, _collectives.world_size())
-    return steps if run is None else run["horizon"]
+    run = read(path).run if path.is_file() else None
+    answer = _horizons[str(out), steps] = steps if run is None else run["horizon"]
+    return answer
+
+
+def refuse_unequal_horizons(ranks: int) -> None:
+    """Ranks with other schedules would drift apart unseen."""
+    if ranks == 1:
+        return
+    everyone = _processes.from_all(dict(_horizons), ranks)
+    _horizons.clear()
+    first: dict[tuple[str, int], tuple[int, int]] = {}
+    for rank, answers in enumerate(everyone):
+        for question, answer in answers.items():
+            other, expected = first.setdefault(question, (rank, answer))
+            if answer != expected:
+                raise InputError(
+                    f"funcgan.horizon gave {expected} on rank {other} and {answer} on rank {rank}, which "
+                    f"does not see the same {question[0]}. Put the run folder where every rank can read it, "
+                    f"or build the schedules on {expected}."
+                )
 
 
 def checked(state: State) -> State:

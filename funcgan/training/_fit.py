@@ -110,6 +110,7 @@ def fit(
         # The ranks vote at each log and save, so they must agree on when those are.
         timing = steps, log_every, save_every
         steps, log_every, save_every = _processes.on_first(lambda: timing, ranks)
+        _checkpoint.refuse_unequal_horizons(ranks)
         checkpoint = (
             _processes.on_first(lambda: _claim(path, snapshot, keeper, stack), ranks) if path else None
         )
@@ -175,7 +176,7 @@ def fit(
         loop = _Loop(
             game, state, steps, log_every, save_every, window, folder, callbacks, rates, rank == 0, bar, saved
         )
-        with Signals() as signals:
+        with Signals() as signals, _processes.telling_at_once(ranks):
             stop = loop.run(first, stream, signals, ranks)
             bar.close()
             _processes.on_first(loop.finish, ranks)

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -67,12 +68,26 @@ def reporting_lost_ranks(ranks: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if ranks == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+        if ranks == 1 or not is_lost or isinstance(error, FuncganError):
             raise
         raise FuncganError(
             f"Rank {dist.get_rank()} lost contact with another rank, whose own output has the cause. "
             f"The last checkpoint is intact: run the same command to resume. ({str(error).splitlines()[0]})"
         ) from error
+
+
+@contextlib.contextmanager
+def telling_at_once(ranks: int) -> Iterator[None]:
+    """Prints an error while `Signals` still holds SIGTERM back. Once one rank has ended, torchrun sends that
+    to the others, which may then not live to print a traceback."""
+    try:
+        with reporting_lost_ranks(ranks):
+            yield
+    except Exception as error:
+        if ranks > 1:
+            print(f"funcgan: rank {dist.get_rank()} stops: {error}", file=sys.stderr, flush=True)
+        raise
 
 
 class Signals:

@@ -33,7 +33,7 @@ def init_from(
 ) -> State:
     """A state at step 0 that takes only the weights from a file.
 
-    With several processes all must call it, and rank 0 alone reads the file.
+    Every rank of a distributed game calls it, as with `game.init`, and rank 0 alone reads the file.
 
     Args:
         game: The game to make a state for.

@@ -1,7 +1,6 @@
 """Two real processes on loopback, started once; and accumulation over micro-batches."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,10 +20,10 @@ TESTS = Path(__file__).parents[1]
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    # This process holds the store, as torchrun's agent does, so nothing else can take its port first.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     shared["PYTHONPATH"] = os.pathsep.join(map(str, (TESTS, TESTS.parent)))
     processes = []
     try:

@@ -156,7 +156,7 @@ def main(folder):
 
     from funcgan._compiler import routes
 
-    fg.distributed.init("cpu", timeout=120)
+    fg.distributed.init("cpu", timeout=500)  # One rank may wait while the other compiles.
     rank, results = fg.distributed.rank(), {}
     scenarios = {name: partial(carried_noise_run, **options) for name, options in JOINED.items()}
     scenarios |= {

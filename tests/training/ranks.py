@@ -27,7 +27,13 @@ def no_shared_folder():
     game = wgan()
     state = train(game, "run", 3, log_every=2 + rank)
     assert Path("run").exists() == (rank == 0)
-    assert fg.horizon("run", 9) == 3
+    assert fg.horizon("run", 9) == (9 if rank else 3)
+    with pytest.raises(FuncganError, match="gave 3 on rank 0 and 9 on rank 1"):
+        train(game, "run", 9)
+    if rank == 0:  # Neither waits for the other rank.
+        assert fg.horizon("run", 9) == 3
+        assert fg.init_from(wgan(distributed=False), "run").step == 0
+    assert train(game, "run", 3).step == 3
     torch.testing.assert_close(fg.init_from(game, "run").params, state.params, rtol=0, atol=0)
 
     flags = ["--no-compile", "--device", "cpu", "--data", "ring", "--width", 4]
@@ -122,6 +128,7 @@ def torchrun_is_interrupted():
         return step(state, batch)
 
     game.step = interrupted
+    signal.signal(signal.SIGINT, lambda *_: None)  # A vote may stop a rank before torchrun has signalled it.
     with contextlib.suppress(KeyboardInterrupt):
         train(game, "interrupted", 10**6, DataLoader(points(4000), 4, num_workers=1), save_every=10**6)
     Path("done").touch()

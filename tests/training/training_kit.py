@@ -76,4 +76,7 @@ if __name__ == "__main__":
     game = wgan()
     if fg.distributed.rank() == fg.distributed.world_size() - 1:
         signal_at(game, int(step), getattr(signal, name))
-    train(game, out, int(steps))
+    try:
+        train(game, out, int(steps))
+    except fg.errors.FuncganError:
+        signal.raise_signal(signal.SIGTERM)  # The earliest at which torchrun's own could end this rank.
