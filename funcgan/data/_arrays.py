@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 
 from funcgan.data import _cache
-from funcgan.data._items import Images, Labels, chunks, digest, encode_labels, to_unit
+from funcgan.data._items import Images, Labels, Original, chunks, digest, encode_labels, to_unit
 from funcgan.data._options import Options, option, warn_of_depth
 from funcgan.data._pixels import FULL_DEPTH, resize_batch, white_level
 from funcgan.data._table import Table, default_names, find_column
@@ -103,7 +103,7 @@ def _images(
             start += len(chunk)
     else:
         stored, _ = _cache.fetch([content, shape], [], lambda sink: sink.write(converted, size))
-    return Images(stored, (0, np.iinfo(dtype).max), labels, content)
+    return Images(stored, (0, np.iinfo(dtype).max), labels, content, Original(pixels.shape[2:]))
 
 
 def _find_layout(shape: tuple[int, ...], name: str) -> str:

@@ -1,10 +1,11 @@
 """Streams of batches: their order, and preparing them ahead of the step on its device."""
 
 import contextlib
+import itertools
 import math
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from funcgan._files import JsonObject
-from funcgan.data._items import Items
+from funcgan.data._items import Items, Pairs
+from funcgan.data._options import checked_size, option
 from funcgan.errors import InputError
 
 _BLOCK_ELEMENTS = 1 << 17  # gathered in one go; as float32 they stay in a core's cache
@@ -38,9 +40,20 @@ class Batches:
         batch_size: Items in a batch, over all processes together.
         seed: Sets the order of the items.
         labels: Give `(x, labels)`. Otherwise a Dataset of `(x, y)` gives `x` alone.
+        crop: A side or (height, width). Each item is cut to it at a random place, and a pair at the same one.
+        flip: Mirror half of the items from left to right, and a pair together.
     """
 
-    def __init__(self, source: Any, batch_size: int, *, seed: int = 0, labels: bool = False) -> None:
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        labels: bool = False,
+        crop: int | Sequence[int] | None = None,
+        flip: bool = False,
+    ) -> None:
         _check_integer("batch_size= (--batch-size on the command line)", batch_size, 1)
         _check_integer("seed= (--seed on the command line)", seed)
         self.source = source
@@ -51,6 +64,9 @@ class Batches:
         self._count = len(self._columns[0] if self._columns else source)
         if self._count == 0:
             raise InputError("The data holds no items. Give at least one.")
+        self.crop, self.flip = checked_size("crop", crop), bool(flip)
+        if self.crop or self.flip:
+            _check_pictures(self._columns, self.crop)
 
     def __iter__(self) -> Stream:
         return self.iterate()
@@ -86,7 +102,10 @@ class Batches:
     def describe(self) -> JsonObject:
         """What decides the stream, as JSON-able values. Only `load`'s data sets carry a fingerprint."""
         source = self.source.describe() if isinstance(self.source, Items) else {"count": self._count}
-        return {"source": source, "batch_size": self.batch_size, "seed": self.seed, "labels": self.labels}
+        if isinstance(self.source, Pairs):
+            source |= {"kind": "pairs", "sides": [side.describe() for side in self.source]}
+        stream = {"source": source, "batch_size": self.batch_size, "seed": self.seed, "labels": self.labels}
+        return stream | ({"crop": self.crop, "flip": self.flip} if self.crop or self.flip else {})
 
     def _rows(self, start: int, steps: int, rank: int, world_size: int) -> Iterator[np.ndarray]:
         """This rank's indices, for `steps` batches at a time."""
@@ -95,12 +114,19 @@ class Batches:
 
     def _from_columns(self, start: int, device: torch.device, rank: int, world_size: int) -> Stream:
         # Gathering, pinning and copying cost microseconds a call, so many small batches share each call.
-        elements = self.batch_size // world_size * sum(map(_item_elements, self._columns))
+        elements = self.batch_size // world_size * sum(map(math.prod, map(_item_shape, self._columns)))
         steps = max(1, min(_BLOCK_BATCHES, _BLOCK_ELEMENTS // max(1, elements)))
-        blocks = (
-            [pinned(_gather(column, rows), device) for column in self._columns]
-            for rows in self._rows(start, steps, rank, world_size)
-        )
+
+        def gathered(first: int, rows: np.ndarray) -> list[Tensor]:
+            tensors = [_gather(column, rows) for column in self._columns]
+            if self.crop or self.flip:
+                places = np.arange(first * self.batch_size, (first + steps) * self.batch_size)
+                draws = _draws(self.seed, places.reshape(steps, world_size, -1)[:, rank].ravel())
+                tensors = [_cut(x, draws, self.crop, self.flip) if x.ndim > 2 else x for x in tensors]
+            return [pinned(tensor, device) for tensor in tensors]
+
+        starts = zip(itertools.count(start, steps), self._rows(start, steps, rank, world_size))
+        blocks = (gathered(first, rows) for first, rows in starts)
         on_host = all(not isinstance(column, Tensor) or column.is_cpu for column in self._columns)
         if on_host and (steps == 1 or any(map(_on_disk, self._columns))):
             blocks = in_thread(blocks)
@@ -181,8 +207,34 @@ def _pinned_batch(batch: Batch, device: torch.device) -> Batch:
     return map_tensors(lambda tensor: pinned(tensor, device), batch)
 
 
-def _item_elements(column: Column) -> int:
-    return math.prod(column.shape if isinstance(column, Items) else column.shape[1:])
+def _item_shape(column: Column) -> tuple[int, ...]:
+    return tuple(column.shape if isinstance(column, Items) else column.shape[1:])
+
+
+def _check_pictures(columns: list[Column], crop: tuple[int, int] | None) -> None:
+    sizes = sorted({shape[-2:] for shape in map(_item_shape, columns) if len(shape) > 1})
+    if not sizes:
+        raise InputError(
+            f"{option('crop')} and flip= are for images from load(), and for tensors or arrays whose last "
+            "two axes are height and width. Leave them out."
+        )
+    if crop and len(sizes) > 1:
+        raise InputError(f"Pictures of sizes {sizes} cannot be cropped alike. Resize them to one size.")
+    if crop and (crop[0] > sizes[0][0] or crop[1] > sizes[0][1]):
+        raise InputError(
+            f"{option('crop')} is {crop}, but the pictures are only {sizes[0]}. Lower it, or raise "
+            f"{option('size')}."
+        )
+
+
+def _cut(pictures: Tensor, draws: np.ndarray, crop: tuple[int, int] | None, flip: bool) -> Tensor:
+    height, width = crop or pictures.shape[-2:]
+    choices = np.array([pictures.shape[-2] - height + 1, pictures.shape[-1] - width + 1, 1 + flip], np.uint64)
+    parts = []
+    for picture, (top, left, mirrored) in zip(pictures, (draws % choices).tolist(), strict=True):
+        part = picture[..., top : top + height, left : left + width]
+        parts.append(part.flip(-1) if mirrored else part)
+    return torch.stack(parts)
 
 
 def _on_disk(column: Column) -> bool:
@@ -225,6 +277,12 @@ def _permutations(count: int, seed: int, first: int, epochs: int) -> np.ndarray:
     hashes.sort(axis=1)
     hashes &= low_bits
     return hashes.view(np.int64).ravel()
+
+
+def _draws(seed: int, places: np.ndarray) -> np.ndarray:
+    """(len(places), 3) random integers, each row decided by the seed and its place in the endless order."""
+    key = _mix(np.array([seed % 2**64], np.uint64) - _GOLDEN)
+    return _mix(key + (3 * places[:, None] + np.arange(3)).astype(np.uint64) * _GOLDEN)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from funcgan import _files
 from funcgan._files import JsonObject
 from funcgan.errors import InputError
 
-_VERSION = 2  # raise it when decoding changes
+_VERSION = 3  # raise it when decoding or the record changes
 _ELSEWHERE = "Set the environment variable FUNCGAN_CACHE to a writable folder with enough room."
 
 

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import math
 import os
+import re
 import threading
 import warnings
 import zipfile
@@ -22,7 +23,7 @@ from tqdm import tqdm
 
 from funcgan._files import JsonObject
 from funcgan.data import _cache
-from funcgan.data._items import Images, Labels
+from funcgan.data._items import Images, Labels, Original
 from funcgan.data._options import MAX_SIDE, Options, option, warn_of_depth
 from funcgan.data._pixels import (
     FULL_DEPTH,
@@ -47,6 +48,7 @@ _PLUG_INS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 
 MIXED_SIZE = (64, 64)
+SPLIT_FOLDERS = {"train": "train", "test": "test", **dict.fromkeys(("val", "valid", "validation"), "val")}
 
 _NAMED = 20
 _STRAY_SHARE = 0.05
@@ -70,11 +72,13 @@ class Listing(NamedTuple):
     labels: list[str] | None
     classes: list[str]  # of all splits
     remarks: list[str]  # warnings, for when this split is read
-    scaled_like: list[Entry]  # the training split, if this is the test split
+    scaled_like: list[Entry]  # the training split, if this is another
+    half: int | None = None  # of files with two pictures side by side; 0 is the left one
+    measured: bool = False  # whether the record keeps each file's size
 
 
-def find_images(path: Path, earlier: bool) -> dict[str | None, Listing]:
-    """The images under `path` in sorted order, by split."""
+def list_images(path: Path) -> tuple[Path, list[Entry]]:
+    """The folder or zip that holds the images at `path`, and those in sorted order."""
     if path.is_dir():
         root, found = path, _walk(path, (), frozenset())
     elif path.suffix.lower() == ".zip":
@@ -90,25 +94,36 @@ def find_images(path: Path, earlier: bool) -> dict[str | None, Listing]:
         raise InputError(
             f"{path} holds no images ({' '.join(sorted(SUFFIXES))}). For a table or an array, name the file."
         )
-    entries.sort()
+    return root, sorted(entries)
 
+
+def find_images(path: Path, earlier: bool) -> dict[str | None, Listing]:
+    """The images under `path`, by split."""
+    root, entries = list_images(path)
     remarks: list[str] = []
     groups = _splits(entries if earlier else _without_strays(entries, path, remarks))
     own_remarks = {split: list(remarks) for split in groups}
     if not earlier and None not in groups:
         groups = {split: _without_strays(group, path, own_remarks[split]) for split, group in groups.items()}
     first = next(iter(groups.values()))
-    labels = {split: _class_folders(group, _shared_folders(first)) for split, group in groups.items()}
-    classes = sorted({name for names in labels.values() for name in names or ()})
+    labels = {split: _class_folders(group, shared_folders(first)) for split, group in groups.items()}
+    # Stored runs numbered their classes without the validation split, so any that only it has come last.
+    classes = sorted({name for split, names in labels.items() if split != "val" for name in names or ()})
+    extra = sorted(set(labels.get("val") or ()) - set(classes))
+    if any(re.fullmatch("train[_-]?a", name.lower()) for name in classes):
+        own_remarks[next(iter(groups))].append(
+            f"The folders of {path} are read as classes. To translate from A to B, use funcgan.data.Domains, "
+            "or funcgan train pix2pix or cyclegan."
+        )
     return {
         split: Listing(
             root,
             f"{path.resolve()}:{split}",
             group,
             labels[split] if len(classes) > 1 else None,
-            classes,
+            classes + extra if split == "val" else classes,
             own_remarks[split],
-            first if split == "test" else [],
+            [] if group is first else first,
         )
         for split, group in groups.items()
     }
@@ -132,13 +147,12 @@ def opened(root: Path) -> Iterator[Callable[[Entry], bytes]]:
 
 
 def _splits(entries: list[Entry]) -> dict[str | None, list[Entry]]:
-    depth = _shared_folders(entries)
+    depth = shared_folders(entries)
     groups: dict[str | None, list[Entry]] = {
-        split: [entry for entry in entries if entry.parts[depth].lower() == split]
-        for split in ("train", "test")
+        split: [entry for entry in entries if SPLIT_FOLDERS.get(entry.parts[depth].lower()) == split]
+        for split in ("train", "val", "test")
     }
-    has_validation = any(entry.parts[depth].lower() in ("val", "valid", "validation") for entry in entries)
-    if groups["train"] and (groups["test"] or has_validation):
+    if groups["train"] and (groups["test"] or groups["val"]):
         return {split: group for split, group in groups.items() if group}
     return {None: entries}
 
@@ -148,7 +162,7 @@ def _without_strays(entries: list[Entry], path: Path, remarks: list[str]) -> lis
     strays: list[Entry] = []
     rest, folders = entries, set[str]()
     while rest and len(folders) < 2:
-        depth = _shared_folders(rest)
+        depth = shared_folders(rest)
         strays += [entry for entry in rest if len(entry.parts) == depth + 1]
         rest = [entry for entry in rest if len(entry.parts) > depth + 1]
         folders = {entry.parts[depth] for entry in rest}
@@ -167,7 +181,7 @@ def _without_strays(entries: list[Entry], path: Path, remarks: list[str]) -> lis
     return entries
 
 
-def _shared_folders(entries: list[Entry]) -> int:
+def shared_folders(entries: list[Entry]) -> int:
     """How many leading folders sorted entries share: a zip often wraps everything in one."""
     pairs = zip(entries[0].parts[:-1], entries[-1].parts[:-1], strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -225,6 +239,11 @@ def _members(path: Path) -> Iterator[Entry]:
 
 
 def read_images(listing: Listing, options: Options) -> Images:
+    return read_with_record(listing, options)[0]
+
+
+def read_with_record(listing: Listing, options: Options) -> tuple[Images, JsonObject]:
+    """The record has, by file name, the `unreadable` ones, the `pages` of some, and any `sizes`."""
     options.check_for("image files")
     source = [listing.key, options.height_width, options.channels, options.value_range]
     # A newly installed decoder may read what was unreadable.
@@ -253,7 +272,9 @@ def read_images(listing: Listing, options: Options) -> Images:
         codes = np.array([code_of[name] for name in listing.labels], np.int64)
         counts = [pages.get(entry.name, 1) for entry in listing.entries]
         labels = Labels(codes.repeat(counts), tuple(listing.classes))
-    return Images(pixels, (0, np.iinfo(pixels.dtype).max), labels, record["content"])
+    size, white = record.get("size", pixels.shape[2:]), record.get("white", FULL_DEPTH)
+    original = Original(size, pixels.itemsize > 1, white, options.value_range, listing.half)
+    return Images(pixels, (0, np.iinfo(pixels.dtype).max), labels, record["content"], original), record
 
 
 def _unused_suffixes(options: Options) -> frozenset[str]:
@@ -264,17 +285,19 @@ def _unused_suffixes(options: Options) -> frozenset[str]:
 def _build(listing: Listing, options: Options, sink: _cache.Sink) -> JsonObject:
     unreadable: _Unreadable = {}
     pages: dict[str, int] = {}  # of the files that have several
+    sizes: dict[str, tuple[int, int]] = {}
     with opened(listing.root) as read:
         headers, deep = set(), []
         for entry in _progress(listing.entries, len(listing.entries), "Checking images"):
             try:
                 if _suffix(entry.name) in _unused_suffixes(options):
                     raise ValueError("needs a plug-in")
-                found = read_headers(read(entry), options.earlier)
+                found = read_headers(read(entry), options.earlier, listing.half)
             except Exception as error:  # Pillow's decoders raise many types on a damaged file
                 unreadable[entry.name] = _reason(error, entry)
                 continue
             headers.update(found)
+            sizes |= {entry.name: found[0].size} if listing.measured else {}
             deep += [entry] if any(header.deep for header in found) else []
             pages |= {entry.name: len(found)} if len(found) > 1 else {}
         if not headers:
@@ -286,10 +309,11 @@ def _build(listing: Listing, options: Options, sink: _cache.Sink) -> JsonObject:
         dark = not deep and any(header.narrowed for header in headers)
         # Files are hashed, not pixels, whose last bit may vary with the JPEG library.
         content = hashlib.sha256(repr(options.value_range if white == FULL_DEPTH else white).encode())
+        content.update(b"" if listing.half is None else bytes([listing.half]))
 
         def decode_entry(entry: Entry) -> tuple[bytes, np.ndarray]:
             data = read(entry)
-            pixels = decode(data, shape, dtype, options.value_range, white, options.earlier)
+            pixels = decode(data, shape, dtype, options.value_range, white, options.earlier, listing.half)
             return hashlib.sha256(data).digest(), pixels
 
         def decoded() -> Iterator[np.ndarray]:
@@ -308,8 +332,9 @@ def _build(listing: Listing, options: Options, sink: _cache.Sink) -> JsonObject:
         record = sink.write(decoded(), count * math.prod(shape) * dtype.itemsize)
     if len(unreadable) == len(listing.entries):
         raise _refusal(listing, unreadable)
-    facts = {"unreadable": unreadable, "pages": pages, "white": white, "dark": dark}
-    return record | facts | {"content": content.hexdigest()}
+    facts = {"unreadable": unreadable, "pages": pages, "white": white, "dark": dark, "sizes": sizes}
+    size, *others = {header.size for header in headers}
+    return record | facts | {"size": None if others else size, "content": content.hexdigest()}
 
 
 def _white(entries: list[Entry], read: Callable[[Entry], bytes]) -> int:
@@ -356,12 +381,15 @@ def _reason(error: Exception, entry: Entry) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
+def listed(lines: list[str]) -> str:
+    """The first few, each on a new line."""
+    rest = [f"and {len(lines) - _NAMED} more"] if len(lines) > _NAMED else []
+    return "".join(f"\n  {line}" for line in lines[:_NAMED] + rest)
+
+
 def _report(listing: Listing, unreadable: _Unreadable) -> str:
-    lines = [f"  {name}: {reason}" for name, reason in sorted(unreadable.items())[:_NAMED]]
-    if len(unreadable) > _NAMED:
-        lines.append(f"  and {len(unreadable) - _NAMED} more")
     head = f"{len(unreadable)} of {len(listing.entries)} images in {listing.root} that cannot be read:"
-    return "\n".join([head, *lines])
+    return head + listed([f"{name}: {reason}" for name, reason in sorted(unreadable.items())])
 
 
 def _refusal(listing: Listing, unreadable: _Unreadable) -> InputError:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from funcgan._files import JsonObject
+from funcgan._files import JsonObject, as_json
 from funcgan.errors import InputError
 
 if TYPE_CHECKING:
@@ -147,11 +147,25 @@ def digest(array: np.ndarray) -> str:
 _CONVERTED_ELEMENTS = 1 << 21
 
 
+class Original(NamedTuple):
+    """What a set's pictures were before loading, so that a new one can be read as they were."""
+
+    size: Sequence[int] | None = None  # None if they had several
+    deep: bool = False  # more than 8 bits
+    white: int = 65535  # of deep files
+    value_range: tuple[float, float] | None = None
+    half: int | None = None  # of files with two pictures side by side; 0 is the left one
+
+
 class Images(Items):
     """Images from `load`. Item i is a float32 (channels, height, width) tensor in [-1, 1].
 
     A large set stays in its stored type, in memory or mapped from disk, and is converted a batch at a time.
     """
+
+    describes_original = (
+        False  # Stored runs compare the description of what `load` returns, so that is fixed.
+    )
 
     def __init__(
         self,
@@ -159,8 +173,10 @@ class Images(Items):
         value_range: tuple[float, float],
         labels: Labels | None,
         content: str,
+        original: Original | None = None,
     ) -> None:
         super().__init__(len(pixels), pixels.shape[1:], labels)
+        self.original = original or Original(self.shape[1:])
         self._pixels = pixels
         self._value_range = value_range
         self._content = content
@@ -169,12 +185,25 @@ class Images(Items):
         self.mapped = self._items is None and isinstance(pixels, np.memmap)
 
     def describe(self) -> JsonObject:
-        return self._describe("images", self._content)
+        original = {"original": as_json(self.original._asdict())} if self.describes_original else {}
+        return self._describe("images", self._content) | original
 
     def _gather(self, rows: np.ndarray) -> np.ndarray:
         if self._items is not None:
             return self._items.take(rows, axis=0)
         return to_unit(self._pixels[rows], self._value_range)
+
+
+class Pairs(NamedTuple):
+    """Two equally long `Images` whose items belong together.
+
+    Args:
+        inputs: What a net is given.
+        targets: What it should make of each.
+    """
+
+    inputs: Images
+    targets: Images
 
 
 def to_unit(pixels: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:

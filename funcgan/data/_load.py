@@ -54,7 +54,7 @@ def load(
             By default images of one size keep it, and mixed sizes become 64.
         channels: 1, 3, or 4 to keep alpha. By default files get 1 if all are grey and otherwise 3.
         label: A table's label column, by name or index.
-        split: "train" (the default) or "test", where `splits(path)` has it.
+        split: "train" (the default), "val" or "test", where `splits(path)` has it.
         skip_unreadable: Leave out image files that cannot be decoded, with a warning.
         layout: "NCHW", "NHWC" or "NHW", where an array's shape does not tell.
         value_range: The values of black and white, where the pixels do not tell.
@@ -75,7 +75,7 @@ def load(
 
 
 def splits(path: Source) -> tuple[str, ...]:
-    """Which of "train" and "test" a source has. Empty if it is one undivided set.
+    """Which of "train", "val" and "test" a source has. Empty if it is one undivided set.
 
     Args:
         path: Anything that `load` reads.

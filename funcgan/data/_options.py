@@ -60,17 +60,11 @@ class Options:
             value = getattr(self, name)
             if value is not None and value not in allowed:
                 raise InputError(f"{option(name)} is one of {allowed}, not {value!r}.")
-        if self.size is not None and not _is_size(self.size):
-            raise InputError(
-                f"{option('size')} is a side or (height, width), from 1 to {MAX_SIDE}, not {self.size!r}."
-            )
+        checked_size("size", self.size)
 
     @property
     def height_width(self) -> tuple[int, int] | None:
-        if self.size is None:
-            return None
-        height, width = self.size if isinstance(self.size, Sequence) else (self.size, self.size)
-        return int(height), int(width)
+        return checked_size("size", self.size)
 
     def check_for(self, kind: str) -> None:
         """Refuse an option that would have no effect. Asking to skip unreadable files is always harmless."""
@@ -89,9 +83,13 @@ def warn_of_depth(name: object, white: int) -> None:
     )
 
 
-def _is_size(size: object) -> bool:
+def checked_size(name: str, size: int | Sequence[int] | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
     sides = size if isinstance(size, Sequence) else (size, size)
-    return len(sides) == 2 and all(isinstance(n, Integral) and 1 <= int(n) <= MAX_SIDE for n in sides)
+    if len(sides) != 2 or not all(isinstance(n, Integral) and 1 <= int(n) <= MAX_SIDE for n in sides):
+        raise InputError(f"{option(name)} is a side or (height, width), from 1 to {MAX_SIDE}, not {size!r}.")
+    return int(sides[0]), int(sides[1])
 
 
 def checked_range(value_range: Sequence[float] | None) -> tuple[float, float] | None:

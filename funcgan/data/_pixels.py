@@ -56,8 +56,8 @@ def white_level(peak: float) -> int:
     return next((white for white in (1, 255, 1023, 4095, 16383) if 0 < peak <= white), FULL_DEPTH)
 
 
-def read_headers(data: bytes, earlier: bool) -> list[Header]:
-    """One for each page. `earlier`, here and below, is `Options.earlier`."""
+def read_headers(data: bytes, earlier: bool, half: int | None = None) -> list[Header]:
+    """One for each page. Here and below, `earlier` is `Options.earlier`, and `half` 0 takes the left half."""
 
     def header(picture: Image.Image) -> Header:
         narrowed = not _deep(picture) and ";16" in str(getattr(picture, "tile", ""))
@@ -67,6 +67,10 @@ def read_headers(data: bytes, earlier: bool) -> list[Header]:
             picture.load()
             turned = False
         size = (picture.width, picture.height) if turned else (picture.height, picture.width)
+        if half is not None:
+            if size[1] % 2:
+                raise ValueError(f"is {size[1]} pixels wide, so it has no two equal halves")
+            size = size[0], size[1] // 2
         return Header(size, picture.mode in _GREY or _deep(picture), _deep(picture), narrowed)
 
     return _each_page(header, data, earlier)
@@ -86,12 +90,16 @@ def decode(
     value_range: tuple[float, float] | None,
     integer_white: int,
     earlier: bool,
+    half: int | None = None,
 ) -> np.ndarray:
     """The pages as (n, C, H, W), spanning the range of `dtype`, which is uint8 or uint16."""
     channels, size, white = shape[0], shape[1:], np.iinfo(dtype).max
 
     def page(picture: Image.Image) -> np.ndarray:
         picture = _upright(picture, earlier)
+        if half is not None:
+            width = picture.width // 2
+            picture = picture.crop((half * width, 0, (half + 1) * width, picture.height))
         if _deep(picture):
             grey = np.asarray(resize_picture(_unit_grey(picture, value_range, integer_white), size))
             pixels = repeat(np.rint(grey.clip(0, 1) * white), "h w -> c h w", c=channels).astype(dtype)

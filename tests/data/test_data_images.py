@@ -69,10 +69,10 @@ def test_no_classes_unless_every_image_has_one(tmp_path):
 def test_split_folders(tmp_path):
     for name, value in {"train/a/1.png": 1, "train/b/1.png": 2, "val/a/1.png": 3}.items():
         save(tmp_path / name, flat(value))
-    assert (splits(tmp_path), greys(load(tmp_path))) == (("train",), [1, 2])
+    assert (splits(tmp_path), greys(load(tmp_path))) == (("train", "val"), [1, 2])
     save(tmp_path / "test/b/1.png", flat(4))
     test = load(tmp_path, split="test")
-    assert (splits(tmp_path), greys(test), test.labels.tolist()) == (("train", "test"), [4], [1])
+    assert (splits(tmp_path), greys(test), test.labels.tolist()) == (("train", "val", "test"), [4], [1])
 
 
 STORED = {  # how the upright picture lies in the file, by the EXIF standard
