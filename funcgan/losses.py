@@ -1,29 +1,98 @@
 """Adversarial losses on raw scores (logits), where a higher score means "more real".
 
-Each holds both players' losses, so the signs are written once. Both players minimise.
+Each holds both players' losses, so the signs are written once. Both players minimise. Given what a
+multi-scale or multi-period critic returns, a loss is the sum over its parts.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgan import tree
 from funcgan.errors import InputError
 
 __all__ = [
     "Loss",
+    "feature_matching",
     "hinge",
     "least_squares",
     "minimax",
     "non_saturating",
+    "perceptual",
     "relativistic",
+    "scores_and_features",
     "wasserstein",
 ]
 
 
+def scores_and_features(outputs: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """What a critic returns, as a list of scores with one for each of its parts, and a list of features.
+
+    A list holds the parts. Each is its scores, or a list of features that ends in its scores (pix2pixHD).
+    A tuple, for a part or for the whole, is `(scores, list of features)` (HiFi-GAN).
+
+    Args:
+        outputs: A tensor of scores, or such a list or tuple.
+    """
+    scores, features = _parts(outputs)
+    if len(channels := {x.shape[1] for x in scores if x.ndim > 2}) > 1 and 1 in channels:
+        raise InputError(
+            f"The critic returns scores of shapes {[tuple(x.shape) for x in scores]}, and some look like "
+            "features. Return (scores, [features]), or [[*features, scores]]."
+        )
+    return scores, features
+
+
+def _is_flat(values: Any) -> bool:
+    return isinstance(values, list | tuple) and bool(values) and all(isinstance(x, Tensor) for x in values)
+
+
+def _parts(outputs: Any) -> tuple[list[Tensor], list[Tensor]]:
+    if isinstance(outputs, Tensor):
+        return [outputs], []
+    if isinstance(outputs, tuple) and len(outputs) == 2:
+        for scores, features in (outputs, outputs[::-1]):
+            if isinstance(scores, Tensor) and isinstance(features, list | tuple):
+                return [scores], tree.leaves(features)
+        for scores, features in (outputs, outputs[::-1]):
+            if _is_flat(scores) and isinstance(features, list | tuple):
+                return list(scores), tree.leaves(features)
+    if isinstance(outputs, list) and outputs:
+        parts = [(x[-1:], x[:-1]) if isinstance(x, list) and _is_flat(x) else _parts(x) for x in outputs]
+        return [x for part in parts for x in part[0]], [x for part in parts for x in part[1]]
+    raise InputError(
+        f"The critic returns a {type(outputs).__name__}, not a tensor of scores, a list of them, or "
+        "(scores, [features]). Say which output is the score with funcgan.pick(critic, index_or_key)."
+    )
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
+@dataclass(frozen=True)
+class _OverParts:
+    """One side of a loss, summed over the parts of a critic."""
+
+    side: Callable[..., Tensor]
+
+    def __call__(self, real: Any, fake: Any) -> Tensor:
+        fakes = scores_and_features(fake)[0]
+        reals = [None] * len(fakes) if real is None else scores_and_features(real)[0]
+        if len(reals) != len(fakes):
+            raise InputError(
+                f"There are {len(reals)} real scores and {len(fakes)} fake ones. Pass the same critic's."
+            )
+        return _total(map(self.side, reals, fakes))
+
+
 class _Sides(NamedTuple):
-    critic: Callable[[Tensor, Tensor], Tensor]
+    critic: Callable[[Any, Any], Tensor]
     generator: Callable[..., Tensor]
     paired: bool = False
 
@@ -57,10 +126,37 @@ class Loss(_Sides):
         takes_logits: bool = False,
         estimates_distance: bool = False,
     ) -> Self:
+        critic, generator = (x if isinstance(x, _OverParts) else _OverParts(x) for x in (critic, generator))
         loss = super().__new__(cls, critic, generator, paired)
         loss.name, loss.zero_sum, loss.centred = name, zero_sum, centred
         loss.takes_logits, loss.estimates_distance = takes_logits, estimates_distance
         return loss
+
+
+def feature_matching(real: Any, fake: Any) -> Tensor:
+    """The mean absolute difference of each pair of feature maps, summed. Only `fake` gets a gradient.
+
+    Args:
+        real: Features of real samples: a tensor, or tensors in lists, tuples and dicts.
+        fake: The same features of the samples that should match them.
+    """
+    reals, fakes = tree.leaves(real), tree.leaves(fake)
+    if not fakes:
+        raise InputError("There are no features to match. Have the net return (scores, [features]).")
+    if (shapes := [tuple(x.shape) for x in reals]) != (others := [tuple(x.shape) for x in fakes]):
+        raise InputError(f"Real features have shapes {shapes}, and fake ones {others}. They must be alike.")
+    return _total(F.l1_loss(x, y.detach()) for x, y in zip(fakes, reals, strict=True))
+
+
+def perceptual(net: Callable[[Tensor], Any], real: Tensor, fake: Tensor) -> Tensor:
+    """`feature_matching` on all that a frozen net returns. `nets.Features` picks a net's inner layers.
+
+    Args:
+        net: Any callable from samples to features, such as `ctx.net("vgg")`.
+        real: The samples to match.
+        fake: The samples that get the gradient.
+    """
+    return feature_matching(net(real), net(fake))
 
 
 def _softplus(scores: Tensor) -> Tensor:

@@ -2,17 +2,23 @@
 
 from funcgan.nets._convolutional import DCGANCritic, DCGANGenerator, default_pair, lenet
 from funcgan.nets._mlp import MLPCritic, MLPGenerator, mlp
+from funcgan.nets._pool import Pool
 from funcgan.nets._style import StyleCritic, StyleGenerator, StyleMapping, StyleSynthesis
+from funcgan.nets._translators import PatchCritic, ResnetTranslator, UNet
 
 __all__ = [
     "DCGANCritic",
     "DCGANGenerator",
     "MLPCritic",
     "MLPGenerator",
+    "PatchCritic",
+    "Pool",
+    "ResnetTranslator",
     "StyleCritic",
     "StyleGenerator",
     "StyleMapping",
     "StyleSynthesis",
+    "UNet",
     "default_pair",
     "lenet",
     "mlp",

@@ -3,10 +3,11 @@
 The checks read shapes and dtypes only, so they cost nothing in a traced step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgan.errors import InputError
@@ -83,3 +84,22 @@ class ProjectionHead(nn.Module):
         if self.embedding is None:
             return scores
         return scores + (self.embedding(labels) * features).sum(1, keepdim=True)
+
+
+def check_images(net: nn.Module, images: Tensor, channels: int) -> None:
+    if images.ndim != 4 or images.shape[1] != channels:
+        raise InputError(
+            f"This {type(net).__name__} takes images of shape (N, {channels}, H, W), but got "
+            f"{tuple(images.shape)}. Put the channels first, or build the net for their number."
+        )
+
+
+def at_any_size(function: Callable[[Tensor], Tensor], images: Tensor, multiple: int) -> Tensor:
+    """`function` of the images with their edges repeated up to a multiple of `multiple`, and cropped back."""
+    height, width = images.shape[2:]
+    # In this form an export can prove that each halving is exact, and so leaves the sizes free.
+    below, right = ((side + multiple - 1) // multiple * multiple - side for side in (height, width))
+    if type(below) is int and type(right) is int and not below and not right:
+        return function(images)
+    outputs = function(F.pad(images, (0, right, 0, below), mode="replicate"))
+    return F.pad(outputs, (0, -right, 0, -below))

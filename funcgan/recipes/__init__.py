@@ -7,10 +7,12 @@ generator take `ema=funcgan.Ema(...)` and `augment=Augment(...)`.
 from funcgan.recipes._adda import adda
 from funcgan.recipes._classifier import classifier
 from funcgan.recipes._cluster_gan import cluster_gan
+from funcgan.recipes._cyclegan import cyclegan
 from funcgan.recipes._dann import dann
 from funcgan.recipes._domains import split_domains
 from funcgan.recipes._gan import gan
-from funcgan.recipes._options import Augment, Penalty
+from funcgan.recipes._options import Augment, Penalty, Term
+from funcgan.recipes._pix2pix import pix2pix
 from funcgan.recipes._r3gan import r3gan
 from funcgan.recipes._stylegan2 import stylegan2
 from funcgan.recipes._tabular import tabular
@@ -20,11 +22,14 @@ from funcgan.recipes._wgan_gp import wgan_gp
 __all__ = [
     "Augment",
     "Penalty",
+    "Term",
     "adda",
     "classifier",
     "cluster_gan",
+    "cyclegan",
     "dann",
     "gan",
+    "pix2pix",
     "r3gan",
     "split_domains",
     "stylegan2",

@@ -63,7 +63,7 @@ def _ends_in(activation: str, outputs: Tensor) -> bool:
     return node is not None and node.name().startswith(activation)
 
 
-def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ...], latents: Latents) -> None:
+def check_samples(ctx: Context, real: Tensor) -> None:
     if real.dtype != ctx.dtype:
         hint = " Scale pixels too: batch / 127.5 - 1." if real.dtype == torch.uint8 else ""
         raise InputError(
@@ -71,38 +71,53 @@ def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ..
         )
     if real.ndim == 0:
         raise InputError("The batch is a scalar. Give it a first axis over samples.")
+
+
+def check_against_generator(ctx: Context, real: Tensor, labels: tuple[Tensor, ...], latents: Latents) -> None:
+    check_samples(ctx, real)
     for given in labels:
         check_labels(given, len(real), latents.classes)
     # In eval mode: ranks may meet a new shape at different steps, so nothing here may synchronise.
     generator = ctx.net("generator", training=False)
     with torch.enable_grad():
         fake = generator(latents.draw(ctx.key(), len(real), ctx.dtype).requires_grad_(), *labels)
-    if not isinstance(fake, Tensor):
+    check_alike(real, as_samples("generator", fake))
+
+
+def as_samples(name: str, outputs: Any) -> Tensor:
+    if not isinstance(outputs, Tensor):
         raise InputError(
-            f"The generator returns a {type(fake).__name__}, not a tensor. "
-            "Say which output is the sample with funcgan.pick(generator, index_or_key)."
+            f"The {name} returns a {type(outputs).__name__}, not a tensor. "
+            f"Say which output is the sample with funcgan.pick({name}, index_or_key)."
         )
+    return outputs
+
+
+def check_alike(real: Tensor, fake: Tensor, name: str = "generator") -> None:
+    """`fake` needs its autograd history, which shows the net's last activation."""
     if fake.shape != real.shape:
         raise InputError(
-            f"The batch has shape {tuple(real.shape)}, but the generator makes {tuple(fake.shape)}. "
+            f"The batch has shape {tuple(real.shape)}, but the {name} makes {tuple(fake.shape)}. "
             "Reshape or resize the data to match; images are (N, C, H, W)."
         )
     values = real.detach().float().cpu().numpy()
     if _ends_in("Tanh", fake) and abs(values).max() > _FAR_OUTSIDE_TANH:
         raise InputError(
-            f"The batch runs from {values.min():g} to {values.max():g}, but the generator ends in tanh "
+            f"The batch runs from {values.min():g} to {values.max():g}, but the {name} ends in tanh "
             "and makes -1 to 1. Scale the data to [-1, 1]: for 0..255 pixels, batch / 127.5 - 1."
         )
 
 
-def warn_of_sigmoid(ctx: Context, loss: losses.Loss, inputs: Tensor, *labels: Tensor) -> None:
+def warn_of_sigmoid(
+    ctx: Context, loss: losses.Loss, inputs: Tensor, *labels: Tensor, name: str = "critic"
+) -> None:
     if not loss.takes_logits or not inputs.is_floating_point():
         return
     with contextlib.suppress(InputError), torch.enable_grad():  # The step itself reports a critic that fails.
-        scores = ctx.net("critic", training=False)(inputs.detach().requires_grad_(), *labels)
-        if isinstance(scores, Tensor) and _ends_in("Sigmoid", scores):
+        scores = ctx.net(name, training=False)(inputs.detach().requires_grad_(), *labels)
+        if any(_ends_in("Sigmoid", part) for part in losses.scores_and_features(scores)[0]):
             warnings.warn(
-                "The critic ends in a sigmoid, but this loss takes logits, so it will barely learn. "
+                f"The {name} ends in a sigmoid, but this loss takes logits, so it will barely learn. "
                 "Remove the sigmoid.",
                 FuncganWarning,
                 stacklevel=2,

@@ -1,11 +1,11 @@
 """Settings that several recipes take."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypedDict
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcgan import Context, Ema, _checks, augment
 from funcgan.errors import InputError
@@ -40,6 +40,34 @@ class Penalty:
         _checks.whole("every", self.every)
         if not self.name:
             object.__setattr__(self, "name", self.kind if self.kind in ("r1", "r2", "dragan") else "penalty")
+
+
+@dataclass(frozen=True)
+class Term:
+    """A term of your own in the generator's loss.
+
+    Args:
+        name: What it is logged as, before it is weighted.
+        loss: `loss(ctx, batch, fake)` gives a scalar. `batch` is all that the step was given, and `fake` is
+            what the generator made: in `cyclegan`, the pair `(generator(a), inverse(b))`.
+        weight: A number or a schedule, kept in the variable `{name}_weight`.
+        nets: Frozen modules by name, which `loss` calls through `ctx.net(name)`.
+    """
+
+    name: str
+    loss: Callable[[Context, Any, Any], Tensor]
+    weight: Hyper = 1.0
+    _: KW_ONLY
+    nets: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name or not callable(self.loss):
+            raise InputError(
+                f"A Term takes a name and a function (ctx, batch, fake), not {self.name!r} and {self.loss!r}."
+            )
+        if not isinstance(self.nets, Mapping):
+            raise InputError(f'nets takes modules by name, as in {{"vgg": vgg}}, not a {type(self.nets)}.')
+        _checks.within(f"The weight of {self.name!r}", self.weight)
 
 
 @dataclass(frozen=True)

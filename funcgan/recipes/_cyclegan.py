@@ -1,0 +1,135 @@
+"""CycleGAN (Zhu et al., 2017)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Unpack
+
+import torch.nn.functional as F
+from torch import nn
+
+from funcgan import Context, Ema, Game, Phase, losses, nets, optim
+from funcgan.errors import InputError
+from funcgan.recipes import _translation as shared
+from funcgan.recipes._adversaries import Losses
+from funcgan.recipes._batch_checks import warn_of_sigmoid
+from funcgan.recipes._options import GameOptions, Term
+from funcgan.recipes._terms import Terms, weighted, weights
+from funcgan.recipes._translation import translate
+from funcgan.schedules import Hyper
+
+_FORM = "(a, b)"
+
+
+@dataclass(frozen=True)
+class _CycleGAN:
+    loss: losses.Loss
+    identity: bool
+    pooled: bool
+    terms: Terms
+
+    def critic_loss(self, ctx: Context, batch: Any) -> Losses:
+        """(E[(D(b) - 1)²] + E[D(G(a))²]) / 2, and the same from B to A."""
+        a, b = shared.two_sides(batch, _FORM)
+        fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
+        if self.pooled:
+            fake_b, fake_a = ctx.net("pool")(fake_b), ctx.net("inverse_pool")(fake_a)
+        of_b, of_a = ctx.net("critic"), ctx.net("inverse_critic")
+        return {
+            "critic": shared.critic_loss(ctx, self.loss, of_b(b), of_b(fake_b))
+            + shared.critic_loss(ctx, self.loss, of_a(a), of_a(fake_a), "inverse_")
+        }
+
+    def generator_loss(self, ctx: Context, batch: Any) -> Losses:
+        """E[(D(G(a)) - 1)²] + cycle * E|F(G(a)) - a| + identity * E|G(b) - b|, and the same from B to A."""
+        a, b = shared.two_sides(batch, _FORM)
+        fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
+        to_b, to_a = ctx.net("generator"), ctx.net("inverse")
+        values = {
+            "adversarial": shared.critic_terms(self.loss, ctx.net("critic"), b, fake_b)["adversarial"]
+            + shared.critic_terms(self.loss, ctx.net("inverse_critic"), a, fake_a)["adversarial"],
+            "cycle": F.l1_loss(to_a(fake_b), a) + F.l1_loss(to_b(fake_a), b),
+        }
+        if self.identity and a.shape[1:] == b.shape[1:]:
+            values["identity"] = F.l1_loss(to_b(b), b) + F.l1_loss(to_a(a), a)
+        return {"generator": weighted(ctx, **values, **self.terms.values(ctx, batch, (fake_b, fake_a)))}
+
+    def check(self, ctx: Context, batch: Any) -> None:
+        a, b = shared.two_sides(batch, _FORM)
+        shared.check_translation(ctx, "generator", a, b)
+        shared.check_translation(ctx, "inverse", b, a)
+        warn_of_sigmoid(ctx, self.loss, b)
+        warn_of_sigmoid(ctx, self.loss, a, name="inverse_critic")
+
+
+def _pools(shapes: Sequence[Sequence[int]] | None, size: int, critic: nn.Module) -> dict[str, nn.Module]:
+    if shapes is None:
+        return {}
+    if not isinstance(shapes, Sequence) or len(shapes) != 2:
+        raise InputError(f"pool_shapes takes two shapes, as in ((1, 28, 28), (3, 28, 28)), not {shapes!r}.")
+    pools = {"pool": nets.Pool(shapes[1], size), "inverse_pool": nets.Pool(shapes[0], size)}
+    like = next(critic.parameters(), None) if isinstance(critic, nn.Module) else None
+    return {name: pool if like is None else pool.to(like) for name, pool in pools.items()}
+
+
+def cyclegan(
+    generator: nn.Module,
+    inverse: nn.Module,
+    critic: nn.Module,
+    inverse_critic: nn.Module,
+    *,
+    loss: losses.Loss = losses.least_squares,
+    cycle_weight: Hyper = 10.0,
+    identity_weight: Hyper | None = 5.0,
+    adversarial_weight: Hyper = 2.0,
+    pool_shapes: Sequence[Sequence[int]] | None = None,
+    pool_size: int = 50,
+    terms: Sequence[Term] = (),
+    generator_optimizer: optim.AnyOptimizer = shared.ADAM,
+    critic_optimizer: optim.AnyOptimizer = shared.ADAM,
+    ema: Ema | None = None,
+    **options: Unpack[GameOptions],
+) -> Game:
+    """Learns to translate both ways between two domains, from samples that are not paired.
+
+    A batch is `(a, b)`. For `terms`, more may follow, and either side may be `(samples, labels)`.
+
+    Args:
+        generator: Maps A to B.
+        inverse: Maps B to A.
+        critic: Scores samples of B, with no sigmoid. It may return lists, as `losses.scores_and_features`
+            reads them.
+        inverse_critic: Scores samples of A.
+        loss: One of `funcgan.losses`, or your own `Loss`.
+        cycle_weight: The weight of the error after a round trip. Each weight is a number or a schedule.
+        identity_weight: The weight of what a generator changes in a sample that is already in its domain.
+            That term is left out with 0 or `None`, and where A's samples and B's differ in shape.
+        adversarial_weight: The weight of `loss.generator`. `least_squares` halves its squares, so 2 is the
+            paper's.
+        pool_shapes: The shapes of one sample of A and one of B. With them, the critics see fakes through a
+            `nets.Pool`, as in the paper. Without them they see the newest.
+        pool_size: The past fakes in each pool.
+        terms: Further terms of the generators' loss.
+        generator_optimizer: The optimiser that both generators share.
+        critic_optimizer: The optimiser that both critics share.
+        ema: A moving average to keep of each generator.
+        options: `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze` and `distributed`.
+    """
+    shared.check_loss(loss)
+    if isinstance(identity_weight, Real) and not identity_weight:
+        identity_weight = None
+    pools = _pools(pool_shapes, pool_size, critic)
+    method = _CycleGAN(loss, identity_weight is not None, bool(pools), Terms(terms))
+    return shared.game(
+        ({"generator": generator, "inverse": inverse}, generator_optimizer),
+        ({"critic": critic, "inverse_critic": inverse_critic, **pools}, critic_optimizer),
+        [
+            Phase("critic", method.critic_loss, "critic"),
+            Phase("generator", method.generator_loss, "generator"),
+        ],
+        weights(adversarial=adversarial_weight, cycle=cycle_weight, identity=identity_weight),
+        method.terms,
+        ema,
+        method.check,
+        options,
+    )
