@@ -51,6 +51,10 @@ def rehearsal() -> Iterator[None]:
         _rehearsing.reset(token)
 
 
+def is_rehearsal() -> bool:
+    return _rehearsing.get()
+
+
 def explain(error: BaseException) -> str:
     """Why compiling failed, in a clause."""
     chain = [error]
@@ -68,13 +72,16 @@ def explain(error: BaseException) -> str:
 
 
 class Compiler:
-    """A policy that several functions share, and the record of what became of them."""
+    """A policy that several functions share, and the record of what became of them.
+
+    What a `quiet` one builds was not asked for, so it is not counted, and its failures are not told.
+    """
 
     total_compiles = 0
 
-    def __init__(self, mode: Mode, verify: bool = True) -> None:
+    def __init__(self, mode: Mode, verify: bool = True, *, quiet: bool = False) -> None:
         _checks.one_of("value of compile", mode, (True, False, "require", "trace", "reduce-overhead"))
-        self.mode, self.verify = mode, verify
+        self.mode, self.verify, self.quiet = mode, verify, quiet
         self.compiles = 0
         self.failures: set[str] = set()
         self._told: set[str] = set()
@@ -86,7 +93,7 @@ class Compiler:
                 f"Cannot compile {label}: {cause}. Pass compile=False to run eagerly."
             ) from error
         self.failures.add(label)
-        if outcome not in self._told:
+        if outcome not in self._told and not self.quiet:
             self._told.add(outcome)
             _log.debug("Compiling %s failed", label, exc_info=error)
             warnings.warn(
@@ -123,7 +130,8 @@ class Compiled:
     """`function`, which returns a tuple of pytrees, as a call on packed arguments.
 
     `mapped` and `updates` are as in `graph.Signature`. `roots` are objects of the user's that it uses.
-    A function that `communicates` must run exactly once a call on every rank.
+    A function that `communicates` must run exactly once a call on every rank. Where it cannot be compiled,
+    the call goes to `otherwise`, if that is given, with no warning and as if it had not been tried.
     """
 
     def __init__(
@@ -137,7 +145,9 @@ class Compiled:
         updates: bool = False,
         communicates: bool = False,
         roots: Sequence[Any] = (),
+        otherwise: Callable[..., list[Packed]] | None = None,
     ) -> None:
+        self._otherwise = otherwise
         self.compiler, self.label, self.function, self._eager = compiler, label, function, eager or function
         self.mapped, self.updates, self.communicates, self._roots = mapped, updates, communicates, roots
         self._variants: dict[Hashable, _Variants] = {}
@@ -162,11 +172,13 @@ class Compiled:
                 try:
                     self._refuse_another(variants, values)
                 except CompileError as error:
-                    self.compiler.fall_back(self.label, error)
-                    variants.eager = True
+                    self._give_up(variants, error)
                 else:
                     self._variants[tuple(signature)] = variants
-                    return self._first_call(variants, arguments, values, eager)
+                    if (results := self._first_call(variants, arguments, values, eager)) is not None:
+                        return results
+        if self._otherwise:
+            return self._otherwise(*arguments)
         if _rehearsing.get() and not self.communicates:
             raise _NotCompiled
         return self._eagerly(arguments, eager)
@@ -177,6 +189,11 @@ class Compiled:
     def _eagerly(self, arguments: Sequence[Packed], eager: Eager | None) -> list[Packed]:
         with _transforms.inlined("eager"):
             return eager() if eager else [dense(pack(x)) for x in self._eager(*map(unpack, arguments))]
+
+    def _give_up(self, variants: _Variants, error: Exception) -> None:
+        if not self._otherwise:
+            self.compiler.fall_back(self.label, error)
+        variants.eager = True
 
     def _refuse_another(self, variants: _Variants, values: list[Any]) -> None:
         if self._built >= _MAX_PROGRAMS:
@@ -194,10 +211,10 @@ class Compiled:
 
     def _first_call(
         self, variants: _Variants, arguments: Sequence[Packed], values: list[Any], eager: Eager | None
-    ) -> list[Packed]:
+    ) -> list[Packed] | None:
         """The eager run comes first. It raises the user's mistakes in their plain form, and fills caches."""
         rehearsing = _rehearsing.get()
-        tentative = rehearsing or self.communicates
+        tentative = rehearsing or self.communicates or self._otherwise is not None
         roots = [*self._roots, *(fixed for layout, _ in arguments for fixed in layout.fixed)]
         watcher = Watcher(roots, rehearsal=tentative)
         trial = Trial(watcher.before.tensors, arguments)
@@ -227,8 +244,9 @@ class Compiled:
             if again:
                 variants.retried = not rehearsing
             else:
-                self.compiler.fall_back(self.label, error)
-                variants.eager = True
+                self._give_up(variants, error)
+            if self._otherwise:
+                return None
             if self.communicates:
                 expected = self._eagerly(arguments, eager)
             if rehearsing:
@@ -241,7 +259,7 @@ class Compiled:
             variants.programs.append(program)
             self._built += 1
             self.compiler.compiles += 1
-            Compiler.total_compiles += 1
+            Compiler.total_compiles += not self.compiler.quiet
         return results
 
     def _attempts(self, variants: _Variants, values: list[Any]) -> list[set[int]]:

@@ -70,6 +70,14 @@ class Context:
         """A fresh key. It differs by step, phase, micro-batch, rank and call."""
         return random.fold_in(self._run.key, next(self._run.draws))
 
+    def shared(self) -> "Context":
+        """This context, with noise that is the same in every phase of the step.
+
+        Its n-th key is, and so is what a net draws on its n-th call through it. So two phases can see the
+        same fakes, and a compiled step then makes them once.
+        """
+        return Context(self._run.shared())
+
     def normal(self, *shape: int) -> Tensor:
         """Fresh standard normal noise, in the parameters' dtype.
 

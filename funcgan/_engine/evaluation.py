@@ -1,18 +1,20 @@
 """One run of one loss: the weights that it sees, what it changes, and its gradients."""
 
+import collections
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _transforms, _trees, tree
+from funcgan import _checks, _transforms, _trees, random, tree
 from funcgan._engine.spec import PRECISIONS, Losses, Spec
 from funcgan._engine.state import State
 from funcgan._input_gradients import Scope
+from funcgan._modules.draws import drawing_from, plain_key
 from funcgan._modules.half import Fp32Statistics, widen
 from funcgan._modules.net import Tensors
 from funcgan.errors import InputError
@@ -23,10 +25,20 @@ Gradients = dict[str, dict[str, dict[str, Tensor | None]]]  # By player, net and
 class Evaluation:
     """What stands behind a `Context`. `players` are those that will learn from it."""
 
-    def __init__(self, spec: Spec, state: State, key: Tensor, players: Sequence[str], scope: Scope) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        state: State,
+        key: Tensor,
+        players: Sequence[str],
+        scope: Scope,
+        shared_key: Callable[[], Tensor] | None = None,
+    ) -> None:
         self.spec, self.state, self.key, self.scope = spec, state, key, scope
         self.step = torch.full((), state.step, dtype=torch.int64, device=key.device)
         self.draws = itertools.count()
+        self._shared_key, self._shared_draws, self._is_shared = shared_key, itertools.count(), False
+        self._shared_calls: collections.Counter[str] = collections.Counter()
         self.params: dict[str, Tensors] = {}  # Of the nets used so far.
         self.buffers = dict(state.buffers)
         self.optimizers = dict(state.optimizers)
@@ -34,6 +46,15 @@ class Evaluation:
         self.logs: dict[str, Tensor] = {}
         self._learning = spec.nets_of(players)
         scope.buffers.append(self.buffers)
+
+    def shared(self) -> "Evaluation":
+        """This one, but with the noise that all of a step's phases have in common."""
+        if self._is_shared:
+            return self
+        shared = copy.copy(self)
+        shared.key = self._shared_key() if self._shared_key else self.key
+        shared.draws, shared._is_shared = self._shared_draws, True  # noqa: SLF001
+        return shared
 
     def future(self) -> "Evaluation":
         """One with weights and optimisers of its own, whose other changes count as this one's."""
@@ -66,6 +87,10 @@ class Evaluation:
     def call(self, net: str, training: bool | None, method: str, args: Any, kwargs: Any) -> Any:
         half, frozen = PRECISIONS[self.spec.precision], self.spec.owner(net) is None
         with ExitStack() as stack:
+            if self._is_shared:
+                self._shared_calls[net] += 1
+                place = -(self._shared_calls[net] * 2**16 + list(self.spec.nets).index(net))
+                stack.enter_context(drawing_from(lambda: random.fold_in(plain_key(self.key), place)))
             if half is not None:
                 stack.enter_context(torch.autocast(self.step.device.type, half, cache_enabled=False))
                 stack.enter_context(Fp32Statistics())

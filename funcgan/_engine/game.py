@@ -12,7 +12,8 @@ from funcgan import _checks, _collectives, _transforms, random, tree
 from funcgan._compiler.dispatch import Compiler, Mode
 from funcgan._engine import averages, live, loss_scale
 from funcgan._engine.context import Context
-from funcgan._engine.runner import Runner, member
+from funcgan._engine.plan import member
+from funcgan._engine.runner import Runner
 from funcgan._engine.spec import Batch, Ema, Info, Phase, Player, Spec, names
 from funcgan._engine.state import State
 from funcgan._latents import Latents
@@ -158,7 +159,7 @@ class Game:
         """Runs the phases that are due. Gives the new state, and scalars on the device by `"phase/name"`.
 
         It is a pure function, and works under `torch.func.grad`, `vmap`, `torch.compile` and `jit`. The first
-        shape of batch is compiled; others run eagerly, unless given to `prepare`.
+        shape of batch is compiled; others run op by op, unless given to `prepare`.
 
         Args:
             state: From `init` or an earlier step. It stays valid.

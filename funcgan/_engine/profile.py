@@ -30,7 +30,7 @@ def profile(game: Game, state: State, batch: Batch, *, repeats: int = 10) -> dic
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    calls = runner_of(game).prepare(state, batch)
+    calls = runner_of(game).stage_calls(state, batch)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats + 1):
         for name, call in calls.items():

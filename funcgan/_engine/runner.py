@@ -1,4 +1,4 @@
-"""The host side of a step: each stage under the compiler, and which shapes of batch are compiled."""
+"""The host side of a step: its checks, and which shapes of batch are compiled."""
 
 import functools
 import warnings
@@ -9,41 +9,26 @@ import torch
 from torch import Tensor
 
 from funcgan import _collectives, _transforms, _trees, tree
-from funcgan._compiler.dispatch import Compiled, Compiler, rehearsal
+from funcgan._compiler.dispatch import Compiler
 from funcgan._engine.context import Context
 from funcgan._engine.evaluation import Evaluation
 from funcgan._engine.live import Follower
+from funcgan._engine.plan import EachMember, Plan, member, rehearse
 from funcgan._engine.spec import Batch, Info, Spec
 from funcgan._engine.state import State, packed, unpacked_on_demand
-from funcgan._engine.step import Stage, Update, accumulated, stages_of, step
+from funcgan._engine.step import Stage, stages_of, step
 from funcgan._input_gradients import Scope
 from funcgan._modules.draws import KeyedDraws
 from funcgan._packing import Layout, Packed, Slot, dense, pack, unpack
 from funcgan.errors import FuncganWarning, InputError
 
 _STRAY_PATIENCE = 20
+_TRACED_SHAPES = 8  # Tracing takes seconds, which data of endless shapes would never earn back.
 
 
 class _Route(NamedTuple):
-    compiled: bool
+    plan: Plan | None  # None runs eagerly.
     shard: Packed
-
-
-def member(stacked: Batch, index: int) -> Batch:
-    return tree.map(lambda leaf: leaf[index], stacked)
-
-
-class _EachMember:
-    """A stage over stacked states, as a plain loop. Compiled, it is `vmap` of the stage's graph."""
-
-    def __init__(self, stage: Stage, own_batches: bool) -> None:
-        self.name, self.due, self._stage, self._own_batches = stage.name, stage.due, stage, own_batches
-
-    def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
-        batches = (member(batch, index) if self._own_batches else batch for index in range(len(state.key)))
-        return tree.stack(
-            [self._stage(member(state, index), own, shard) for index, own in enumerate(batches)]
-        )
 
 
 class Runner:
@@ -53,14 +38,12 @@ class Runner:
         self.spec, self.compiler, self._own_batches = spec, compiler, own_batches
         self.follower = Follower(spec)
         solo = stages_of(spec)
-        self.stages: list[Stage] = (
-            solo if own_batches is None else [_EachMember(x, own_batches) for x in solo]
-        )
-        self._compiled = {
-            stage: self._compile(alone, stage) for alone, stage in zip(solo, self.stages, strict=True)
-        }
+        self.stages: list[Stage] = solo if own_batches is None else [EachMember(x, own_batches) for x in solo]
+        self._plan = Plan(spec, self.stages, compiler)
+        self._for_strays = Plan(spec, self.stages, Compiler("trace", compiler.verify, quiet=True))
         self._routes: dict[Layout, _Route] = {}
         self._first_of_kind: dict[object, Layout] = {}
+        self._traced_shapes = 0
         self._strays = 0  # In a row; -1 once the user has been told.
 
     def step(self, state: State, batch: Batch) -> tuple[State, Info]:
@@ -74,62 +57,40 @@ class Runner:
             with torch.inference_mode(False):
                 return self.step(unpack(dense(pack(state))), batch)
         packed_batch = _pack_batch(batch)
-        compiled, shard = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
-        if not compiled or _transforms.purpose():
-            if self.compiler.mode and not compiled:
-                self._note_stray()
+        plan, shard = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
+        if plan is self._plan:
+            self._strays = min(self._strays, 0)
+        elif self.compiler.mode and (plan is None or self.compiler.mode != "trace"):
+            self._note_stray(plan is not None)
+        if plan is None or _transforms.purpose():
             return step(self.stages, state, unpack(packed_batch), unpack(shard))
-        self._strays = min(self._strays, 0)
         flat, info, now = packed(state), {}, state.step
-        for stage, run in self._compiled.items():
-            if stage.due(now):
-                flat, logs = run(flat, packed_batch, shard)
-                info.update(unpack(logs))
+        for run in plan.calls(now):
+            flat, logs = run(flat, packed_batch, shard)
+            info.update(unpack(logs))
         return unpacked_on_demand(flat, now + 1), info
 
-    def prepare(self, state: State, batch: Batch) -> dict[str, Callable[[], object]]:
-        """Compiles every stage for this shape of batch, and gives a call that runs each of them."""
+    def prepare(self, state: State, batch: Batch) -> None:
+        """Compiles all that any step will run, for this shape of batch."""
+        arguments = self._compiled_route(state, batch)
+        if self.compiler.mode:
+            rehearse(self._plan.every_call(), arguments)
+
+    def stage_calls(self, state: State, batch: Batch) -> dict[str, Callable[[], object]]:
+        """A call that runs each stage alone, ready to be timed."""
+        arguments = self._compiled_route(state, batch)
+        if not self.compiler.mode:
+            return {x.name: functools.partial(x, *map(unpack, arguments)) for x in self.stages}
+        calls = {x.name: self._plan.call((x,)) for x in self.stages}
+        rehearse(calls.values(), arguments)
+        return {name: functools.partial(call, *arguments) for name, call in calls.items()}
+
+    def _compiled_route(self, state: State, batch: Batch) -> tuple[Packed, Packed, Packed]:
         state, packed_batch = self._with_settings(state), _pack_batch(batch)
         route = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
-        if not self.compiler.mode:
-            return {
-                x.name: functools.partial(x, state, unpack(packed_batch), unpack(route.shard))
-                for x in self.stages
-            }
-        self._routes[packed_batch[0]] = route._replace(compiled=True)
-        calls = {
-            x.name: functools.partial(run, packed(state), packed_batch, route.shard)
-            for x, run in self._compiled.items()
-        }
-        for call in calls.values():
-            with rehearsal(), torch.inference_mode(False):
-                call()
-        return dict(calls)
-
-    def _compile(self, stage: Stage, eager: Stage) -> Callable[..., list[Packed]]:
-        is_phase = isinstance(stage, Update)
-        label = f"phase {stage.name!r}" if is_phase else f"the average {stage.name!r}"
-        compiled = functools.partial(
-            Compiled,
-            self.compiler,
-            communicates=is_phase and self.spec.world_size > 1,
-            roots=[phase.loss for phase in self.spec.phases],
-        )
-        if self._own_batches is not None:
-            mapped = (True, self._own_batches, False)
-            return compiled(f"the sweep of {label}", stage, eager=eager, mapped=mapped, updates=True)
-        if not isinstance(stage, Update) or self.spec.accumulate == 1:
-            return compiled(label, stage, updates=True)
-        # Micro-batches loop on the host: one graph for them all would take that much longer to compile.
-        outcome = compiled(label, lambda *arguments: (stage.outcome(*arguments),))
-        apply = compiled(f"the update of {label}", stage.apply, updates=True)
-
-        def run(state: Packed, batch: Packed, shard: Packed) -> list[Packed]:
-            trees = map(unpack, (state, batch, shard))
-            total = accumulated(self.spec.accumulate, lambda *given: outcome.on_trees(*given)[0], *trees)
-            return apply(state, dense(pack(total)), shard)
-
-        return run
+        if self.compiler.mode:
+            self._routes[packed_batch[0]] = route._replace(plan=self._plan)
+        return packed(state), packed_batch, route.shard
 
     def _with_settings(self, state: State) -> State:
         """`state`, with any scalar buffer that the user has set on their own module since the last step."""
@@ -156,8 +117,12 @@ class Runner:
         _check_tensors(batch[1], state.key.device)
         self._check(state, unpack(batch))
         kind = (layout.structure, *(slot[1:] for slot in layout.slots if isinstance(slot, Slot)))
-        compiled = bool(self.compiler.mode) and self._first_of_kind.setdefault(kind, layout) is layout
-        return self._routes.setdefault(layout, _Route(compiled, pack(self._shard(state))))
+        plan = None
+        if self.compiler.mode and self._first_of_kind.setdefault(kind, layout) is layout:
+            plan = self._plan
+        elif self.compiler.mode and self._traced_shapes < _TRACED_SHAPES:
+            plan, self._traced_shapes = self._for_strays, self._traced_shapes + 1
+        return self._routes.setdefault(layout, _Route(plan, pack(self._shard(state))))
 
     def _check(self, state: State, batch: Batch) -> None:
         if self._own_batches is not None:
@@ -176,13 +141,13 @@ class Runner:
             with KeyedDraws(lambda: state.key):
                 self.spec.check_batch(Context(Evaluation(self.spec, state, state.key, (), Scope())), batch)
 
-    def _note_stray(self) -> None:
+    def _note_stray(self, traced: bool) -> None:
         self._strays += self._strays >= 0
         if self._strays == _STRAY_PATIENCE:
             self._strays = -1
             warnings.warn(
-                f"The last {_STRAY_PATIENCE} steps ran eagerly: their batches are not of the shape "
-                "that was compiled. Call game.prepare(state, batch) to compile another shape.",
+                f"The last {_STRAY_PATIENCE} steps ran {'op by op' if traced else 'eagerly'}: their batches "
+                "are not of the shape that was compiled. Call game.prepare(state, batch) to compile another shape.",
                 FuncganWarning,
                 stacklevel=5,
             )

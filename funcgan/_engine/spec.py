@@ -52,7 +52,7 @@ class Player:
 
 @dataclass(frozen=True)
 class Phase:
-    """One update, made on the steps where `step % every == offset`.
+    """One update, made on the steps from `start` on where `step % every == offset`.
 
     Its players update simultaneously, each on its own loss. A player that the loss leaves out stays put.
 
@@ -61,7 +61,8 @@ class Phase:
         loss: `loss(ctx, batch)` returns a scalar for each player, in a dict.
         players: The name of the player that it updates, or several names.
         every: The number of steps from one run to the next.
-        offset: The first step on which it runs.
+        offset: Its place among each `every` steps.
+        start: The number of steps that it sits out, as a critic that joins late does.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Phase:
     _: KW_ONLY
     every: int = 1
     offset: int = 0
+    start: int = 0
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -78,6 +80,7 @@ class Phase:
             raise InputError(f"Phase {self.name!r} needs at least one player to update.")
         _checks.whole("every", self.every)
         _checks.whole("offset", self.offset, least=0)
+        _checks.whole("start", self.start, least=0)
         if self.offset >= self.every:
             raise InputError(f"Phase {self.name!r} would never run: offset must be below every={self.every}.")
 

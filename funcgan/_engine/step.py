@@ -1,4 +1,4 @@
-"""The pure step: from a state and a batch to the next state. `Game` runs this, compiled stage by stage."""
+"""The pure step: from a state and a batch to the next state. `Game` runs this, compiled."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -19,11 +19,15 @@ from funcgan._modules.layers import PlainNorms
 from funcgan._modules.net import Tensors
 from funcgan.errors import InputError
 
+_ALL_PHASES = 2**16 - 1  # In a phase's place, for the noise that they share.
+_EVERY_STEP = frozenset([(1, 0)])
+
 
 class Stage(Protocol):
     """A phase, or a moving average. `shard` numbers the rank."""
 
     name: str
+    rhythm: frozenset[tuple[int, int]]  # Each `every` and `offset` on which it runs, once it has started.
 
     def due(self, step: int) -> bool: ...
 
@@ -31,12 +35,16 @@ class Stage(Protocol):
 
 
 def step(stages: Sequence[Stage], state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
+    state, info = in_turn([stage for stage in stages if stage.due(state.step)], state, batch, shard)
+    return state.replace(step=state.step + 1), info
+
+
+def in_turn(stages: Sequence[Stage], state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
     info: Info = {}
     for stage in stages:
-        if stage.due(state.step):
-            state, logs = stage(state, batch, shard)
-            info |= logs
-    return state.replace(step=state.step + 1), info
+        state, logs = stage(state, batch, shard)
+        info |= logs
+    return state, info
 
 
 def stages_of(spec: Spec) -> list[Stage]:
@@ -59,24 +67,22 @@ class Update:
     """The game's `index`-th phase: find its players' gradients, then apply them."""
 
     def __init__(self, spec: Spec, index: int) -> None:
-        self.spec, self.phase, self.name, self._index = (
-            spec,
-            spec.phases[index],
-            spec.phases[index].name,
-            index,
-        )
+        self.spec, self.phase, self._index = spec, spec.phases[index], index
+        self.name, self.rhythm = self.phase.name, frozenset([(self.phase.every, self.phase.offset)])
         self._draws, self._audited = DrawRouter(), False
 
     def due(self, step: int) -> bool:
-        return step % self.phase.every == self.phase.offset
+        phase = self.phase
+        return step % phase.every == phase.offset and (not phase.start or step >= phase.start)
 
     def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:
         return self.apply(state, accumulated(self.spec.accumulate, self.outcome, state, batch, shard), shard)
 
     def outcome(self, state: State, batch: Batch, shard: Tensor) -> Outcome:
         """Runs the loss with its noise keyed. `shard` numbers the rank and the micro-batch."""
-        key = random.fold_in(random.fold_in(state.key, state.step), shard * 2**16 + self._index)
-        evaluate = functools.partial(self._evaluate, batch=batch, key=key)
+        key_of = functools.partial(_key, state, shard)
+        key = key_of(self._index)
+        evaluate = functools.partial(self._evaluate, batch=batch, key=key, shared=lambda: key_of(_ALL_PHASES))
         # ctx.key() folds in 0, 1, 2 and so on; the modules' own noise takes -1.
         run = functools.partial(
             self._draws.run,
@@ -90,10 +96,10 @@ class Update:
             diagnostics.explain_missing_derivative(error, run)
             raise
 
-    def _evaluate(self, state: State, batch: Batch, key: Tensor) -> Outcome:
+    def _evaluate(self, state: State, batch: Batch, key: Tensor, shared: Callable[[], Tensor]) -> Outcome:
         players, scales = names(self.phase.players), state.scales.get(self.name, {})
         scope, outer = _input_gradients.Scope(scales.get("inner")), _transforms.in_transform()
-        run = Evaluation(self.spec, state, key, players, scope)
+        run = Evaluation(self.spec, state, key, players, scope, shared)
         with torch.enable_grad(), _input_gradients.opened(scope):
             losses = self.phase.loss(Context(run), batch)
             gradients = run.gradients(losses, players, scales.get("loss"), create_graph=outer, last=True)
@@ -154,6 +160,8 @@ class Average:
     def __init__(self, spec: Spec, net: str, updates: Sequence[Update]) -> None:
         self.name, self._net, self._ema = f"{net}_ema", net, spec.ema[net]
         self._movers = [update for update in updates if net in spec.nets_of(update.phase.players)]
+        rhythm = frozenset().union(*(update.rhythm for update in self._movers))
+        self.rhythm = _EVERY_STEP if rhythm >= _EVERY_STEP else rhythm
         self._statistics = averages.statistics(spec.nets[net])
 
     def due(self, step: int) -> bool:
@@ -202,6 +210,10 @@ def accumulated(
         state = state.replace(params=state.params | outcome.params, buffers=state.buffers | outcome.buffers)
     assert total is not None
     return total
+
+
+def _key(state: State, shard: Tensor, phase: int) -> Tensor:
+    return random.fold_in(random.fold_in(state.key, state.step), shard * 2**16 + phase)
 
 
 def _has_a_mean(tensor: Tensor) -> bool:

@@ -6,7 +6,8 @@ import torch
 
 from funcgan import _transforms, tree
 from funcgan._engine.game import Game, runner_of
-from funcgan._engine.runner import Runner, member
+from funcgan._engine.plan import member
+from funcgan._engine.runner import Runner
 from funcgan._engine.spec import Batch, Info
 from funcgan._engine.state import State
 from funcgan.errors import InputError

@@ -1,8 +1,8 @@
 """Makes dropout, `torch.randn` and the like draw from a key, and leave the global generator alone."""
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -121,9 +121,9 @@ class KeyedDraws(DispatchMode):
 
     def __init__(self, key: Callable[[], Tensor]) -> None:
         super().__init__()
-        self._key = key
+        self.key = key
         self.count, self.seeded, self.has_drawn = 0, False, False
-        self.marks: list[tuple[Tensor, int, bool]] = []  # Generator states that were saved, and ours then.
+        self.marks: list[tuple[Tensor, Any, int, bool]] = []  # Saved generator states, and ours then.
 
     def __enter__(self) -> "KeyedDraws":
         self._stack = ExitStack()
@@ -152,12 +152,25 @@ class KeyedDraws(DispatchMode):
                 f"{name} draws random numbers in a way that cannot be keyed. Build it from torch.rand, "
                 "torch.randn or torch.randint, or draw it outside and pass it in the batch."
             )
-        drawn = _SAMPLERS[name.rstrip("_")](random.fold_in(self._key(), self.count), arguments)
+        drawn = _SAMPLERS[name.rstrip("_")](random.fold_in(self.key(), self.count), arguments)
         self.count += 1
         target = arguments["self"] if name.endswith("_") else arguments.get("out")
         if target is not None:
             return target.copy_(drawn)
         return drawn.to(arguments["device"] or "cpu") if {"size", "n"} & arguments.keys() else drawn
+
+
+@contextmanager
+def drawing_from(key: Callable[[], Tensor]) -> Iterator[None]:
+    """Keyed draws in the block come from `key`, and leave the count of those around it alone."""
+    if (draws := _active.get()) is None:
+        yield
+        return
+    outer, (draws.key, draws.count) = (draws.key, draws.count), (key, 0)
+    try:
+        yield
+    finally:
+        draws.key, draws.count = outer
 
 
 def _seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +182,7 @@ def _seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _get_state(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     state = original(*args, **kwargs)
     if (draws := _active.get()) is not None:
-        draws.marks.append((state, draws.count, draws.seeded))
+        draws.marks.append((state, draws.key, draws.count, draws.seeded))
     return state
 
 
@@ -177,7 +190,7 @@ def _set_state(original: Callable[..., None], new_state: Tensor, *args: Any, **k
     """Going back to a saved state repeats the keyed draws since, as a block rerun in backward needs."""
     if (draws := _active.get()) is not None:
         marks = (mark[1:] for mark in draws.marks if mark[0] is new_state)
-        draws.count, draws.seeded = next(marks, (draws.count, True))
+        draws.key, draws.count, draws.seeded = next(marks, (draws.key, draws.count, True))
     if _transforms.purpose() != "trace":  # Nothing has moved the generator, and a fake state cannot be set.
         original(new_state, *args, **kwargs)
 

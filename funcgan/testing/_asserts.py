@@ -117,7 +117,7 @@ def assert_pure(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None
 
 @contextmanager
 def max_compiles(limit: int) -> Iterator[None]:
-    """The block compiles at most `limit` graphs. Each phase and each moving average is one.
+    """The block compiles at most `limit` graphs. Phases that run on the same steps share one.
 
     Args:
         limit: The most graphs to allow.

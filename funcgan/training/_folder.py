@@ -154,6 +154,7 @@ def new_record(
                         "players": names(phase.players),
                         "every": phase.every,
                         "offset": phase.offset,
+                        **({"start": phase.start} if phase.start else {}),
                     }
                     for order, phase in enumerate(runner_of(game).spec.phases)
                 },

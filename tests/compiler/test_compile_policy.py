@@ -49,7 +49,7 @@ def test_compilation_is_announced(capsys):
     assert "compiling phase 'critic'" in capsys.readouterr().err and game.compiled
 
 
-def test_stray_shapes_run_eagerly_and_keep_their_bits():
+def test_stray_shapes_are_not_compiled_and_keep_their_bits():
     game, eager = make(), make(compile=False)
     state, _ = game.step(game.init(), torch.randn(8, 2))
     with fg.testing.max_compiles(0):

@@ -1,0 +1,105 @@
+"""Phases that share a graph, share noise or start late, and batches of other shapes."""
+
+import copy
+
+import pytest
+import torch
+from engine.plain import mlp, randn, train
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import funcgan as fg
+from funcgan.errors import FuncganWarning
+from funcgan.testing import assert_trees_close, max_compiles
+
+
+def fakes(ctx, batch):
+    shared = ctx.shared()
+    fake = shared.net("generator")(shared.normal(len(batch), 3))
+    ctx.log(fake=fake.sum(), own=ctx.normal())
+    return fake
+
+
+def critic_loss(ctx, batch):
+    return {"critic": (ctx.net("critic")(fakes(ctx, batch)) - ctx.net("critic")(batch)).tanh().mean()}
+
+
+def generator_loss(ctx, batch):
+    ctx.net("critic")(batch)  # Its dropout draws first, in this phase alone.
+    return {"generator": -ctx.net("critic")(fakes(ctx, batch)).mean()}
+
+
+def nets():
+    torch.manual_seed(0)
+    generator = nn.Sequential(mlp(3, 64, 64, norm=True), nn.Dropout(0.3), mlp(64, 2))
+    return {"generator": generator, "critic": nn.Sequential(nn.Dropout(0.1), mlp(2, 1))}
+
+
+def make(compile, start=0, generator_loss=generator_loss, **options):
+    players = {name: fg.Player(name, fg.optim.sgd(0.1)) for name in ("generator", "critic")}
+    phases = [
+        fg.Phase("critic", critic_loss, "critic", start=start),
+        fg.Phase("generator", generator_loss, "generator"),
+    ]
+    return fg.Game(nets(), players, phases, ema={"generator": fg.Ema()}, compile=compile, **options)
+
+
+def flops(function, *arguments):
+    with FlopCounterMode(display=False) as counter:
+        function(*arguments)
+    return counter.get_total_flops()
+
+
+def test_shared_noise_is_the_same_in_each_phase_and_new_in_each_step(compile):
+    game, batch = make(compile), randn(8, 2)
+    state = game.init()
+    first, later = (game.step(state.replace(step=step), batch)[1] for step in (0, 1))
+    assert first["critic/fake"] == first["generator/fake"] != later["generator/fake"]
+    assert first["critic/own"] != first["generator/own"]
+
+
+def test_neighbours_make_one_generator_pass_and_buffers_still_advance_twice(traced):
+    fast, plain, batches = make("require"), make(False), randn(3, 8, 2)
+    with max_compiles(1):
+        state, info = train(fast, batches)
+    assert_trees_close((state, info), train(plain, batches), atol=1e-10)
+    assert [int(x) for name, x in state.buffers["generator"].items() if "tracked" in name] == [6]
+    one_pass = flops(copy.deepcopy(nets()["generator"]), randn(8, 3))
+    assert flops(fast.step, state, batches[0]) <= flops(plain.step, state, batches[0]) - one_pass
+
+
+def test_a_phase_sits_out_until_its_start(compile):
+    game, batch = make(compile, start=2), randn(8, 2)
+    start = state = game.init()
+    game.prepare(state, batch)
+    with max_compiles(0):
+        for step in range(4):
+            state, info = game.step(state, batch)
+            moved = not torch.equal(*(fg.tree.leaves(x.params["critic"])[0] for x in (state, start)))
+            assert moved == ("critic/loss" in info) == (step >= 2)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_phase_that_cannot_be_compiled_leaves_its_neighbour_compiled(traced, prepared):
+    def reads(ctx, batch):
+        return generator_loss(ctx, batch if batch.sum() > 0 else -batch)
+
+    game, batches = make(True, generator_loss=reads), randn(3, 8, 2)
+    with pytest.warns(FuncganWarning, match="compile phase 'generator': it reads") as caught:
+        if prepared:
+            game.prepare(game.init(), batches[0])
+        result = train(game, batches)
+    assert len(caught) == 1 and game._runner.compiler.compiles == 2
+    assert_trees_close(result, train(make(False, generator_loss=reads), batches), atol=1e-10)
+
+
+def test_other_shapes_run_as_graphs_until_there_are_too_many(traced, monkeypatch):
+    monkeypatch.setattr("funcgan._engine.runner._TRACED_SHAPES", 2)
+    game, saves = make("require"), []
+    state, _ = game.step(game.init(), randn(16, 2))
+    with max_compiles(0):
+        for size in (3, 20, 5, 3):
+            batch = randn(size, 2)
+            assert_trees_close(game.step(state, batch), make(False).step(state, batch), atol=1e-10)
+            saves.append(flops(game.step, state, batch) < flops(make(False).step, state, batch))
+    assert saves == [True, True, False, True]
