@@ -65,9 +65,7 @@ class Plan:
     def _compile(self, stages: tuple[Stage, ...]) -> Call:
         spec, first = self._spec, stages[0]
         alone = [x.alone if isinstance(x, EachMember) else x for x in stages]
-        label = " with ".join(
-            f"{'the average' if isinstance(x, Average) else 'phase'} {x.name!r}" for x in alone
-        )
+        label = " with ".join(map(_title, alone))
         compiled = functools.partial(
             Compiled,
             self._compiler,
@@ -107,6 +105,10 @@ def rehearse(calls: Iterable[Call], arguments: tuple[Packed, Packed, Packed]) ->
     for call in calls:
         with rehearsal(), torch.inference_mode(False):
             call(*arguments)
+
+
+def _title(stage: Stage) -> str:
+    return f"{'the average' if isinstance(stage, Average) else 'phase'} {stage.name!r}"
 
 
 def _due(group: Sequence[Stage], step: int) -> tuple[Stage, ...]:

@@ -147,7 +147,8 @@ class Runner:
             self._strays = -1
             warnings.warn(
                 f"The last {_STRAY_PATIENCE} steps ran {'op by op' if traced else 'eagerly'}: their batches "
-                "are not of the shape that was compiled. Call game.prepare(state, batch) to compile another shape.",
+                "are not of the shape that was compiled. Call game.prepare(state, batch) to compile "
+                "another shape.",
                 FuncganWarning,
                 stacklevel=5,
             )

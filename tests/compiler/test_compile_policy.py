@@ -70,7 +70,7 @@ def test_a_lasting_new_shape_is_pointed_to_prepare():
     assert len(caught) == 1
     before = game._runner.compiler.compiles
     game.prepare(state, batch)
-    assert game._runner.compiler.compiles == before + 2
+    assert game._runner.compiler.compiles == before + 1
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_pure(function, message):
 
 def test_max_compiles(traced):
     game = fg.recipes.gan(mlp(1, 1), mlp(1, 1), (1,), compile="require")
-    with pytest.raises(AssertionError, match="Compiles: 2, with at most 1"), testing.max_compiles(1):
+    with pytest.raises(AssertionError, match="Compiles: 1, with at most 0"), testing.max_compiles(0):
         train(game, randn(1, 2, 1))
     with testing.max_compiles(0):
         train(game, randn(1, 2, 1))
