@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgan import _transforms, tree
-from funcgan._modules import diagnostics, torch_patches
+from funcgan._modules import diagnostics
+from funcgan._modules.attention import DifferentiableAttention
 from funcgan._modules.diagnostics import culprit
 from funcgan._modules.half import Fp32Statistics, widen
 from funcgan.errors import InputError
@@ -57,7 +58,7 @@ def opened(scope: Scope) -> Iterator[None]:
     token = _scope.set(scope)
     try:
         # On CUDA, backward passes would run on another thread, which has none of this one's context.
-        with torch_patches.plain_attention(), torch.autograd.set_multithreading_enabled(False):
+        with DifferentiableAttention(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         _scope.reset(token)
@@ -239,7 +240,7 @@ def differentiate(
     chosen: Any = scope.scale if scope is not None and managed else scale
     with ExitStack() as stack:
         if scope is None:
-            stack.enter_context(torch_patches.plain_attention())
+            stack.enter_context(DifferentiableAttention())
         if torch.is_autocast_enabled(device):
             stack.enter_context(Fp32Statistics())
             if chosen is None and torch.get_autocast_dtype(device) == torch.float16:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcgan import _checks, _input_gradients, random, tree
-from funcgan._modules import torch_patches
+from funcgan._modules.attention import DifferentiableAttention
 
 __all__ = [
     "jacobian_norms",
@@ -82,7 +82,7 @@ def jacobian_norms(
         return torch.func.vmap(pullback)(directions)[0]
 
     keys = None if key is None else torch.stack(random.split(key, len(inputs)))
-    with torch_patches.plain_attention(), _input_gradients.OneSample():
+    with DifferentiableAttention(), _input_gradients.OneSample():
         mapped = torch.func.vmap(jacobian_rows, (0, None if key is None else 0), randomness="different")
         return sample_norms(mapped(inputs, keys))
 
@@ -99,7 +99,7 @@ def parameter_gradients(loss: Callable[[Any, Any], Tensor], params: Any, batch: 
     def sample_loss(params: Any, sample: Any) -> Tensor:
         return loss(params, tree.map(lambda leaf: leaf.unsqueeze(0), sample))
 
-    with _input_gradients.OneSample():
+    with DifferentiableAttention(), _input_gradients.OneSample():
         return torch.func.vmap(torch.func.grad(sample_loss), (None, 0), randomness="different")(params, batch)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from funcgan import _transforms
 from funcgan._compiler import numbers, passes, trace, value_checks
+from funcgan._compiler.mapped_attention import MappedAttention
 from funcgan._compiler.passes import tidy
 from funcgan._compiler.passes.editing import is_random
 from funcgan._compiler.python_state import Effects
@@ -164,7 +165,8 @@ def _vectorize(module: fx.GraphModule, inputs: Sequence[Tensor], axes: list[int 
     placeholders = module.graph.find_nodes(op="placeholder")
 
     def mapped(*flat: Tensor) -> list[Tensor]:
-        outputs = torch.func.vmap(module, in_dims=tuple(axes))(*flat)
+        with MappedAttention():
+            outputs = torch.func.vmap(module, in_dims=tuple(axes))(*flat)
         unchanged = {node: x for node, x, axis in zip(placeholders, flat, axes, strict=True) if axis == 0}
         return [unchanged.get(node, output) for node, output in zip(_outputs(module), outputs, strict=True)]
 

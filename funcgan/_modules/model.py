@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgan import tree
+from funcgan._modules.attention import DifferentiableAttention
 from funcgan._modules.draws import KeyedDraws, plain_key
 from funcgan._modules.net import Net, Tensors
 from funcgan.errors import InputError
@@ -85,6 +86,6 @@ def apply(
         if difference := sorted(set(given) ^ set(names.values())):
             raise InputError(f"{kind} must have the names that init() gives; these differ: {difference}.")
     store = {net.name: buffers}
-    with KeyedDraws(required_key):
+    with KeyedDraws(required_key), DifferentiableAttention():
         outputs = net.call(params, store, args, kwargs, training=training)
     return outputs, store[net.name]

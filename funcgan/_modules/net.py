@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from funcgan import _packing, tree
 from funcgan._modules import diagnostics, layers, proofs, refusals
+from funcgan._modules.attention import DifferentiableAttention
 from funcgan._modules.copying import copy_and_tensors, private_copy, slots, submodules, unwrap
 from funcgan._modules.diagnostics import Caller
 from funcgan._modules.picking import Picked, Selector, pick, select
@@ -204,7 +205,12 @@ def _bind_backward(node: Any, run: Callable[..., Any], trainable: list[Tensor]) 
         if not param.requires_grad:
             param.requires_grad_()  # Such a backward asks for their gradients, even if the phase does not.
     backward, reference = type(node).apply, weakref.ref(node)
-    node.apply = lambda *gradients: run(lambda _: backward(reference(), *gradients))
+
+    def apply(*gradients: Any) -> Any:
+        with DifferentiableAttention():  # Function modes are off in a backward pass.
+            return run(lambda _: backward(reference(), *gradients))
+
+    node.apply = apply
 
 
 def _detached_like(slot: Tensor, value: Tensor) -> Tensor:

@@ -30,6 +30,11 @@ def is_random(node: Any) -> bool:
     return named_arguments(node.target, node.args, node.kwargs).get("dropout_p") != 0
 
 
+def is_attention(target: Any) -> bool:
+    """Whether this op is a fused attention kernel, or a derivative of one."""
+    return str(target).startswith(("aten._scaled_dot_product", "funcgan.attention"))
+
+
 def alike(first: Any, second: Any) -> bool:
     """Whether one node can stand in for the other."""
     a, b = (node.meta.get("val") if isinstance(node, fx.Node) else None for node in (first, second))
@@ -69,7 +74,8 @@ def rewrite(module: fx.GraphModule, rule: Rule) -> None:
                 replacement = rule(node)
             if replacement is not None and replacement is not node:
                 node.replace_all_uses_with(replacement)
-    graph.eliminate_dead_code()
+    # Left to itself, fx keeps all that is tagged random.
+    graph.eliminate_dead_code(lambda node: is_random(node) if is_attention(node.target) else node.is_impure())
 
 
 def with_bias(images: fx.Node, bias: fx.Node | None) -> fx.Node:

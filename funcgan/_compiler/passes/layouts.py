@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from funcgan._compiler.passes.editing import aten, call
+from funcgan._compiler.passes.editing import aten, call, is_attention
 
 _FORMATS = (torch.contiguous_format, torch.channels_last)
 # Beside the pointwise ops and views, and each also with the suffix _backward.
@@ -45,12 +45,19 @@ def _format(operand: Any) -> torch.memory_format | None:
     return next((form for form in _FORMATS if fake.is_contiguous(memory_format=form)), None)
 
 
+def _formats(node: Any) -> list[torch.memory_format | None]:
+    formats = list(map(_format, node.args))
+    if is_attention(node.target):  # It takes on trust that rows are dense, as in a view of a dropped copy.
+        for index, declared in enumerate(node.target._schema.arguments):
+            if declared.name in ("query", "key", "value"):
+                formats[index] = torch.contiguous_format
+    return formats
+
+
 @contextmanager
 def kept(module: fx.GraphModule) -> Iterator[None]:
     """Inductor drops each of the copies made here that turns out to change nothing."""
-    before = {
-        node: list(map(_format, node.args)) for node in module.graph.nodes if _may_rely_on_layout(node.target)
-    }
+    before = {node: _formats(node) for node in module.graph.nodes if _may_rely_on_layout(node.target)}
     yield
     for node in list(module.graph.nodes):
         for index, form in enumerate(before.get(node, ())):

@@ -1,0 +1,36 @@
+"""Lets a sweep `vmap` a graph's fused attention, which torch would run member by member, with a warning."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgan import _transforms, tree
+from funcgan._compiler.passes.editing import is_attention
+from funcgan._modules.torch_patches import named_arguments
+
+
+def _as_one_batch(op: Any, arguments: dict[str, Any]) -> Any:
+    """Tensors have a first axis of members. Those with few others, such as seeds, have none of samples."""
+    members, batch = arguments["query"].shape[:2]
+
+    def joined(x: Tensor) -> Tensor:
+        return x.expand(members, batch, *x.shape[2:]).flatten(0, 1) if x.ndim > 3 else x[0]
+
+    def parted(x: Tensor) -> Tensor:
+        return x.unflatten(0, (members, batch)) if x.ndim > 2 else x.expand(members, *x.shape)
+
+    return tree.map(parted, op(**tree.map(joined, arguments)))
+
+
+class MappedAttention(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_attention(function) or not any(map(_transforms.is_mapped, tree.leaves((args, kwargs)))):
+            return function(*args, **kwargs)
+        arguments = named_arguments(function, args, kwargs)
+        for name in ("attn_mask", "mask"):
+            if (mask := arguments.get(name)) is not None:
+                arguments[name] = mask[(None,) * (4 - mask.ndim)]
+        return _transforms.over_members(functools.partial(_as_one_batch, function), arguments)
