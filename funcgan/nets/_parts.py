@@ -3,7 +3,7 @@
 The checks read shapes and dtypes only, so they cost nothing in a traced step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 
 import torch
@@ -94,12 +94,19 @@ def check_images(net: nn.Module, images: Tensor, channels: int) -> None:
         )
 
 
-def at_any_size(function: Callable[[Tensor], Tensor], images: Tensor, multiple: int) -> Tensor:
-    """`function` of the images with their edges repeated up to a multiple of `multiple`, and cropped back."""
-    height, width = images.shape[2:]
+def padded(images: Tensor, multiple: int) -> Tensor:
+    """With their edges repeated, up to a multiple of `multiple`."""
     # In this form an export can prove that each halving is exact, and so leaves the sizes free.
-    below, right = ((side + multiple - 1) // multiple * multiple - side for side in (height, width))
-    if type(below) is int and type(right) is int and not below and not right:
-        return function(images)
-    outputs = function(F.pad(images, (0, right, 0, below), mode="replicate"))
-    return F.pad(outputs, (0, -right, 0, -below))
+    height, width = ((side + multiple - 1) // multiple * multiple for side in images.shape[2:])
+    return _resized(images, height, width, "replicate")
+
+
+def cropped(images: Tensor, like: Tensor) -> Tensor:
+    return _resized(images, like.shape[2], like.shape[3], "constant")
+
+
+def _resized(images: Tensor, height: int, width: int, mode: str) -> Tensor:
+    below, right = height - images.shape[2], width - images.shape[3]
+    if type(below) is int and type(right) is int and not below and not right:  # An export's are symbols.
+        return images
+    return F.pad(images, (0, right, 0, below), mode)

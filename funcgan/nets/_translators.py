@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgan.errors import InputError
-from funcgan.nets._parts import at_any_size, check_counts, check_images
+from funcgan.nets._parts import check_counts, check_images, cropped, padded
 from funcgan.nets._spec import recorded
 
 
@@ -69,15 +69,12 @@ class UNet(nn.Module):
             images: (N, in_channels, H, W).
         """
         check_images(self, images, self.in_channels)
-        return at_any_size(self._translate, images, 2 ** len(self.down))
-
-    def _translate(self, maps: Tensor) -> Tensor:
-        skips = []
+        maps, skips = padded(images, 2 ** len(self.down)), []
         for down in self.down:
             skips.append(maps := down(maps))
         for up, skip in zip(self.up, skips[-2::-1], strict=True):
             maps = torch.cat([up(maps), skip], 1)
-        return self.last(maps).tanh()
+        return cropped(self.last(maps).tanh(), images)
 
 
 class _Residual(nn.Sequential):
@@ -125,7 +122,7 @@ class ResnetTranslator(nn.Module):
             images: (N, in_channels, H, W).
         """
         check_images(self, images, self.in_channels)
-        return at_any_size(self.layers, images, 2**self.depth)
+        return cropped(self.layers(padded(images, 2**self.depth)), images)
 
 
 class PatchCritic(nn.Module):

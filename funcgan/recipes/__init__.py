@@ -1,10 +1,11 @@
-"""Ready-made games. Nets come first, then `latent_shape`; all else is by keyword.
+"""Ready-made games. Nets come first, then any `latent_shape`; all else is by keyword.
 
 Every recipe also takes `Game`'s `precision`, `compile`, `accumulate` and `distributed`. Those with a
-generator take `ema=funcgan.Ema(...)` and `augment=Augment(...)`.
+generator take `ema=funcgan.Ema(...)` and `terms=[Term(...)]`, and if it takes latents, `augment=Augment(...)`.
 """
 
 from funcgan.recipes._adda import adda
+from funcgan.recipes._autoencoder import autoencoder
 from funcgan.recipes._classifier import classifier
 from funcgan.recipes._cluster_gan import cluster_gan
 from funcgan.recipes._cyclegan import cyclegan
@@ -24,6 +25,7 @@ __all__ = [
     "Penalty",
     "Term",
     "adda",
+    "autoencoder",
     "classifier",
     "cluster_gan",
     "cyclegan",

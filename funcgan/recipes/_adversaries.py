@@ -11,15 +11,39 @@ from funcgan import Context, Game, Latents, Phase, Player, augment, jacobians, l
 from funcgan.errors import InputError
 from funcgan.recipes._batch_checks import check_against_generator, split_labels, warn_of_sigmoid
 from funcgan.recipes._options import Augment, GeneratorOptions, check_names
+from funcgan.recipes._terms import Terms
 from funcgan.schedules import Hyper
 
 Labels = tuple[Tensor, ...]  # Empty, or the one extra argument of conditional nets.
 Losses = dict[str, Tensor]
+Scores = Tensor | list[Tensor]  # A list has (N, scores) for each part of a multi-scale critic.
 View = Callable[[Tensor], Tensor]  # One draw of the augmentations.
 
 
 def as_is(samples: Tensor) -> Tensor:
     return samples
+
+
+def mean_score(outputs: Any) -> Tensor:
+    """The mean over a critic's parts."""
+    means = [scores.mean() for scores in losses.scores_and_features(outputs)[0]]
+    return means[0] if len(means) == 1 else torch.stack(means).mean()
+
+
+def check_loss(loss: losses.Loss) -> None:
+    if not isinstance(loss, losses.Loss):
+        raise InputError(f"loss must be a funcgan.losses.Loss, such as funcgan.losses.hinge, not {loss!r}.")
+
+
+def _scores(critic: Callable[..., Any], samples: Tensor, *labels: Tensor) -> Scores:
+    outputs = critic(samples, *labels)
+    if isinstance(outputs, Tensor):
+        return outputs
+    return [part.reshape(len(samples), -1) for part in losses.scores_and_features(outputs)[0]]
+
+
+def _joined(scores: Scores) -> Tensor:
+    return scores if isinstance(scores, Tensor) else torch.cat(scores, 1)
 
 
 class Adversaries:
@@ -28,10 +52,7 @@ class Adversaries:
     def __init__(
         self, latents: Latents, loss: losses.Loss, per_sample: bool, options: GeneratorOptions
     ) -> None:
-        if not isinstance(loss, losses.Loss):
-            raise InputError(
-                f"loss must be a funcgan.losses.Loss, such as funcgan.losses.hinge, not {loss!r}."
-            )
+        check_loss(loss)
         if not isinstance(options.get("augment"), Augment | None):
             raise InputError(
                 f"augment takes a funcgan.recipes.Augment(strength), not {options['augment']!r}."
@@ -40,6 +61,7 @@ class Adversaries:
         self.latents, self.loss, self.per_sample = latents, loss, per_sample
         self._options: dict[str, Any] = dict(options)
         self._ema, self._augment = self._options.pop("ema", None), self._options.pop("augment", None)
+        self.terms = Terms(self._options.pop("terms", ()))
 
     def split(self, batch: Any) -> tuple[Tensor, Labels]:
         return split_labels(batch, self.latents.classes)
@@ -56,36 +78,43 @@ class Adversaries:
         key, strength, kinds = ctx.key(), ctx.variable("augment_strength"), self._augment.kinds
         return lambda images: augment.augment(key, images, strength, kinds)
 
-    def score(self, ctx: Context, samples: Tensor, labels: Labels, view: View | None = None) -> Tensor:
+    def score(self, ctx: Context, samples: Tensor, labels: Labels, view: View | None = None) -> Scores:
         """The critic's scores for `samples`, through `view` or a fresh one."""
-        scores = ctx.net("critic")((view or self.view(ctx))(samples), *labels)
-        if not isinstance(scores, Tensor):
-            raise InputError(
-                f"The critic returns a {type(scores).__name__}, not a tensor of scores. "
-                "Say which output is the score with funcgan.pick(critic, index_or_key)."
-            )
-        return scores
+        return _scores(ctx.net("critic"), (view or self.view(ctx))(samples), *labels)
+
+    def critic(self, ctx: Context) -> Callable[..., Tensor]:
+        """The critic as a penalty takes it, with the scores of all its parts in one tensor."""
+        critic = ctx.net("critic")
+        return lambda *inputs: _joined(_scores(critic, *inputs))
 
     def score_and_slope(
         self, ctx: Context, samples: Tensor, labels: Labels, view: View
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Scores, Tensor]:
         """The scores, and the mean squared norm of their gradient for `samples`, which is R1 or R2."""
         seen, pull_back = (samples, None) if view is as_is else torch.func.vjp(view, samples)[:2]
+        critic, widths = ctx.net("critic"), list[int]()
+
+        def joined(*inputs: Tensor) -> Tensor:
+            scores = _scores(critic, *inputs)
+            widths[:] = [] if isinstance(scores, Tensor) else [part.shape[1] for part in scores]
+            return _joined(scores)
+
         scores, gradient = jacobians.scores_and_gradients(
-            ctx.net("critic"), seen, args=labels, per_sample=self.per_sample
+            joined, seen, args=labels, per_sample=self.per_sample
         )
-        return scores, penalties.squared_norm(gradient if pull_back is None else pull_back(gradient)[0])
+        slope = penalties.squared_norm(gradient if pull_back is None else pull_back(gradient)[0])
+        return list(scores.split(widths, 1)) if widths else scores, slope
 
     def generator_loss(self, ctx: Context, real: Tensor, fake: Tensor, labels: Labels) -> Tensor:
         real_scores = self.score(ctx, real, labels) if self.loss.paired else None
         return self.loss.generator(real_scores, self.score(ctx, fake, labels))
 
-    def observe(self, ctx: Context, real_scores: Tensor, fake_scores: Tensor) -> None:
+    def observe(self, ctx: Context, real_scores: Scores, fake_scores: Scores) -> None:
         """Logs how the critic is doing, and adapts the augmentation to that."""
-        real, fake = real_scores.mean(), fake_scores.mean()
+        real, fake = mean_score(real_scores), mean_score(fake_scores)
         if self._augment is not None and self._augment.target is not None:
             border = 0 if self.loss.centred else (real + fake) / 2
-            _adapt(ctx, self._augment, self._augment.target, (real_scores - border).sign().mean())
+            _adapt(ctx, self._augment, self._augment.target, (_joined(real_scores) - border).sign().mean())
         if self.loss.estimates_distance:
             ctx.log(wasserstein=-self.loss.critic(real_scores, fake_scores))
         else:
@@ -115,10 +144,10 @@ class Adversaries:
         }
         ema = {} if self._ema is None else {"generator": self._ema}
         return Game(
-            nets,
+            self.terms.with_nets(nets),
             players,
             phases,
-            variables=variables,
+            variables=self.terms.with_weights(variables),
             ema=ema,
             latents=self.latents,
             check_batch=self._check,
@@ -133,7 +162,8 @@ class Adversaries:
 
 def generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
     real, labels = pair.split(batch)
-    return {"generator": pair.generator_loss(ctx, real, pair.generate(ctx, len(real), labels), labels)}
+    fake = pair.generate(ctx, len(real), labels)
+    return {"generator": pair.terms.added_to(pair.generator_loss(ctx, real, fake, labels), ctx, batch, fake)}
 
 
 def _adapt(ctx: Context, policy: Augment, target: float, sign: Tensor) -> None:

@@ -35,14 +35,16 @@ def _round_trip(pair: Adversaries, ctx: Context, count: int) -> tuple[Tensor, Te
 def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
     real, _ = pair.split(batch)
     fake, round_trip = _round_trip(pair, ctx, len(real))
-    return {"generator": pair.generator_loss(ctx, real, fake, ()) + round_trip}
+    loss = pair.generator_loss(ctx, real, fake, ()) + round_trip
+    return {"generator": pair.terms.added_to(loss, ctx, batch, fake)}
 
 
 def _both_losses(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
     real, _ = pair.split(batch)
     fake, round_trip = _round_trip(pair, ctx, len(real))
     critic_loss, *scores = judge.loss(ctx, real, fake, ())
-    return {"generator": pair.loss.generator(*scores) + round_trip, "critic": critic_loss}
+    loss = pair.loss.generator(*scores) + round_trip
+    return {"generator": pair.terms.added_to(loss, ctx, batch, fake), "critic": critic_loss}
 
 
 def cluster_gan(
@@ -84,8 +86,8 @@ def cluster_gan(
         generator_optimizer: The optimiser that the generator and the encoder share.
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous"))
     _checks.whole("clusters", clusters, least=2)

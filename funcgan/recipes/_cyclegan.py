@@ -10,8 +10,8 @@ from torch import nn
 
 from funcgan import Context, Ema, Game, Phase, losses, nets, optim
 from funcgan.errors import InputError
-from funcgan.recipes import _translation as shared
-from funcgan.recipes._adversaries import Losses
+from funcgan.recipes import _translation as common
+from funcgan.recipes._adversaries import Losses, check_loss
 from funcgan.recipes._batch_checks import warn_of_sigmoid
 from funcgan.recipes._options import GameOptions, Term
 from funcgan.recipes._terms import Terms, weighted, weights
@@ -30,24 +30,24 @@ class _CycleGAN:
 
     def critic_loss(self, ctx: Context, batch: Any) -> Losses:
         """(E[(D(b) - 1)²] + E[D(G(a))²]) / 2, and the same from B to A."""
-        a, b = shared.two_sides(batch, _FORM)
+        a, b = common.two_sides(batch, _FORM)
         fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
         if self.pooled:
             fake_b, fake_a = ctx.net("pool")(fake_b), ctx.net("inverse_pool")(fake_a)
         of_b, of_a = ctx.net("critic"), ctx.net("inverse_critic")
         return {
-            "critic": shared.critic_loss(ctx, self.loss, of_b(b), of_b(fake_b))
-            + shared.critic_loss(ctx, self.loss, of_a(a), of_a(fake_a), "inverse_")
+            "critic": common.critic_loss(ctx, self.loss, of_b(b), of_b(fake_b))
+            + common.critic_loss(ctx, self.loss, of_a(a), of_a(fake_a), "inverse_")
         }
 
     def generator_loss(self, ctx: Context, batch: Any) -> Losses:
         """E[(D(G(a)) - 1)²] + cycle * E|F(G(a)) - a| + identity * E|G(b) - b|, and the same from B to A."""
-        a, b = shared.two_sides(batch, _FORM)
+        a, b = common.two_sides(batch, _FORM)
         fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
         to_b, to_a = ctx.net("generator"), ctx.net("inverse")
         values = {
-            "adversarial": shared.critic_terms(self.loss, ctx.net("critic"), b, fake_b)["adversarial"]
-            + shared.critic_terms(self.loss, ctx.net("inverse_critic"), a, fake_a)["adversarial"],
+            "adversarial": common.critic_terms(self.loss, ctx.net("critic"), b, fake_b)["adversarial"]
+            + common.critic_terms(self.loss, ctx.net("inverse_critic"), a, fake_a)["adversarial"],
             "cycle": F.l1_loss(to_a(fake_b), a) + F.l1_loss(to_b(fake_a), b),
         }
         if self.identity and a.shape[1:] == b.shape[1:]:
@@ -55,9 +55,9 @@ class _CycleGAN:
         return {"generator": weighted(ctx, **values, **self.terms.values(ctx, batch, (fake_b, fake_a)))}
 
     def check(self, ctx: Context, batch: Any) -> None:
-        a, b = shared.two_sides(batch, _FORM)
-        shared.check_translation(ctx, "generator", a, b)
-        shared.check_translation(ctx, "inverse", b, a)
+        a, b = common.two_sides(batch, _FORM)
+        common.check_translation(ctx, "generator", a, b)
+        common.check_translation(ctx, "inverse", b, a)
         warn_of_sigmoid(ctx, self.loss, b)
         warn_of_sigmoid(ctx, self.loss, a, name="inverse_critic")
 
@@ -85,8 +85,8 @@ def cyclegan(
     pool_shapes: Sequence[Sequence[int]] | None = None,
     pool_size: int = 50,
     terms: Sequence[Term] = (),
-    generator_optimizer: optim.AnyOptimizer = shared.ADAM,
-    critic_optimizer: optim.AnyOptimizer = shared.ADAM,
+    generator_optimizer: optim.AnyOptimizer = common.ADAM,
+    critic_optimizer: optim.AnyOptimizer = common.ADAM,
     ema: Ema | None = None,
     **options: Unpack[GameOptions],
 ) -> Game:
@@ -115,12 +115,12 @@ def cyclegan(
         ema: A moving average to keep of each generator.
         options: `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze` and `distributed`.
     """
-    shared.check_loss(loss)
+    check_loss(loss)
     if isinstance(identity_weight, Real) and not identity_weight:
         identity_weight = None
     pools = _pools(pool_shapes, pool_size, critic)
     method = _CycleGAN(loss, identity_weight is not None, bool(pools), Terms(terms))
-    return shared.game(
+    return common.game(
         ({"generator": generator, "inverse": inverse}, generator_optimizer),
         ({"critic": critic, "inverse_critic": inverse_critic, **pools}, critic_optimizer),
         [

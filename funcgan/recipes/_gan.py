@@ -19,8 +19,12 @@ _BOTH = ("generator", "critic")
 def _simultaneous(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
     """Both players' losses, from one forward pass."""
     real, labels = pair.split(batch)
-    critic_loss, *scores = judge.loss(ctx, real, pair.generate(ctx, len(real), labels), labels)
-    return {"generator": pair.loss.generator(*scores), "critic": critic_loss}
+    fake = pair.generate(ctx, len(real), labels)
+    critic_loss, *scores = judge.loss(ctx, real, fake, labels)
+    return {
+        "generator": pair.terms.added_to(pair.loss.generator(*scores), ctx, batch, fake),
+        "critic": critic_loss,
+    }
 
 
 def _extragradient(pair: Adversaries, judge: PenalisedCritic, ctx: Context, batch: Any) -> Losses:
@@ -60,8 +64,8 @@ def gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.one_of("order", order, ("alternating", "simultaneous", "extragradient"))
     _checks.whole("n_critic", n_critic)

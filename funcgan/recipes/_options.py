@@ -118,6 +118,7 @@ class GeneratorOptions(GameOptions, total=False):
 
     ema: Ema | None
     augment: Augment | None
+    terms: Sequence[Term]
 
 
 def halved(value: Hyper) -> Hyper:

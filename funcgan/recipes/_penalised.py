@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcgan import Context, Phase, optim, penalties
 from funcgan.errors import InputError
-from funcgan.recipes._adversaries import Adversaries, Labels, Losses
+from funcgan.recipes._adversaries import Adversaries, Labels, Losses, Scores
 from funcgan.recipes._options import Penalty
 from funcgan.schedules import Hyper
 
@@ -28,7 +28,7 @@ class PenalisedCritic:
         self._always = [term for term in terms if term.every == 1]
         self._lazy = [term for term in terms if term.every > 1]
 
-    def loss(self, ctx: Context, real: Tensor, fake: Tensor, labels: Labels) -> tuple[Tensor, Tensor, Tensor]:
+    def loss(self, ctx: Context, real: Tensor, fake: Tensor, labels: Labels) -> tuple[Tensor, Scores, Scores]:
         """The loss, and the real and fake scores. R1 and R2 reuse the scores' forward pass."""
         pair, kinds = self.pair, [term.kind for term in self._always]
         sides = {"r1": (real, pair.view(ctx)), "r2": (fake, pair.view(ctx))}
@@ -74,7 +74,7 @@ class PenalisedCritic:
 
     def _between(self, ctx: Context, term: Penalty, labels: Labels, real: Tensor, fake: Tensor) -> Tensor:
         """A penalty that is taken on, or between, the samples as the critic sees them."""
-        critic = ctx.net("critic")
+        critic = self.pair.critic(ctx)
         if callable(term.kind):
             return term.kind(ctx, lambda inputs: critic(inputs, *labels), real, fake)
         mix, per_sample = ctx.uniform(len(real)), self.pair.per_sample

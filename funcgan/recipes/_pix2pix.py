@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from funcgan import Context, Ema, Game, Phase, _checks, losses, optim
 from funcgan.errors import InputError
-from funcgan.recipes import _translation as shared
-from funcgan.recipes._adversaries import Losses
+from funcgan.recipes import _translation as common
+from funcgan.recipes._adversaries import Losses, check_loss
 from funcgan.recipes._batch_checks import warn_of_sigmoid
 from funcgan.recipes._options import GameOptions, Term
 from funcgan.recipes._terms import Terms, perceptual_terms, weighted, weights
@@ -29,16 +29,16 @@ class _Pix2pix:
 
     def critic_loss(self, ctx: Context, batch: Any) -> Losses:
         """(E[-log D(x, y)] + E[-log(1 - D(x, G(x)))]) / 2."""
-        x, y = shared.two_sides(batch, _FORM)
-        fake, critic = shared.translate(ctx, "generator", x), ctx.net("critic")
+        x, y = common.two_sides(batch, _FORM)
+        fake, critic = common.translate(ctx, "generator", x), ctx.net("critic")
         on_real, on_fake = critic(*self.shown(x, y)), critic(*self.shown(x, fake))
-        return {"critic": shared.critic_loss(ctx, self.loss, on_real, on_fake) / 2}
+        return {"critic": common.critic_loss(ctx, self.loss, on_real, on_fake) / 2}
 
     def generator_loss(self, ctx: Context, batch: Any) -> Losses:
         """E[-log D(x, G(x))] + weight * E|y - G(x)|."""
-        x, y = shared.two_sides(batch, _FORM)
-        fake, critic = shared.translate(ctx, "generator", x), ctx.net("critic")
-        judged = shared.critic_terms(
+        x, y = common.two_sides(batch, _FORM)
+        fake, critic = common.translate(ctx, "generator", x), ctx.net("critic")
+        judged = common.critic_terms(
             self.loss, lambda output: critic(*self.shown(x, output)), y, fake, self.match_features
         )
         own = self.terms.values(ctx, batch, fake)
@@ -56,18 +56,18 @@ class _Pix2pix:
         return (torch.cat([x, output], 1),)
 
     def check(self, ctx: Context, batch: Any) -> None:
-        x, y = shared.two_sides(batch, _FORM)
+        x, y = common.two_sides(batch, _FORM)
         if x.shape[:1] != y.shape[:1]:
             raise InputError(
                 f"Inputs have shape {tuple(x.shape)}, and targets {tuple(y.shape)}. Each input needs a "
                 "target; for unpaired data, use cyclegan."
             )
-        shared.check_translation(ctx, "generator", x, y)
+        common.check_translation(ctx, "generator", x, y)
         warn_of_sigmoid(ctx, self.loss, *self.shown(x, y))
 
 
 def _target(batch: Any) -> Tensor:
-    return shared.two_sides(batch, _FORM)[1]
+    return common.two_sides(batch, _FORM)[1]
 
 
 def pix2pix(
@@ -82,8 +82,8 @@ def pix2pix(
     perceptual_weight: Hyper = 10.0,
     terms: Sequence[Term] = (),
     critic_takes: str = "joined",
-    generator_optimizer: optim.AnyOptimizer = shared.ADAM,
-    critic_optimizer: optim.AnyOptimizer = shared.ADAM,
+    generator_optimizer: optim.AnyOptimizer = common.ADAM,
+    critic_optimizer: optim.AnyOptimizer = common.ADAM,
     ema: Ema | None = None,
     **options: Unpack[GameOptions],
 ) -> Game:
@@ -107,11 +107,11 @@ def pix2pix(
         ema: A moving average of the generator to keep.
         options: `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze` and `distributed`.
     """
-    shared.check_loss(loss)
+    check_loss(loss)
     _checks.one_of("critic_takes", critic_takes, ("joined", "both", "output"))
     extra = Terms(terms, *perceptual_terms(perceptual, perceptual_weight, _target))
     method = _Pix2pix(loss, critic_takes, feature_weight is not None, extra)
-    return shared.game(
+    return common.game(
         ({"generator": generator}, generator_optimizer),
         ({"critic": critic}, critic_optimizer),
         [

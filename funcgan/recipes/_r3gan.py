@@ -28,11 +28,8 @@ def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
     """E[softplus(D(real) - D(fake))]."""
     real, labels = pair.split(batch)
     fake = pair.generate(ctx, len(real), labels)
-    return {
-        "generator": losses.relativistic.generator(
-            pair.score(ctx, real, labels), pair.score(ctx, fake, labels)
-        )
-    }
+    ranking = losses.relativistic.generator(pair.score(ctx, real, labels), pair.score(ctx, fake, labels))
+    return {"generator": pair.terms.added_to(ranking, ctx, batch, fake)}
 
 
 def r3gan(
@@ -60,8 +57,8 @@ def r3gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.within("gamma", gamma)
     pair = Adversaries(Latents(latent_shape, classes=classes), losses.relativistic, per_sample, options)

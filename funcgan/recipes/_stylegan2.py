@@ -50,7 +50,7 @@ def _generator_loss(pair: Adversaries, mixing: float, ctx: Context, batch: Any) 
     """E[softplus(-D(fake))]."""
     real, labels = pair.split(batch)
     fake = _generate(pair, mixing, ctx, len(real), labels, track=True)
-    return {"generator": pair.generator_loss(ctx, real, fake, labels)}
+    return {"generator": pair.terms.added_to(pair.generator_loss(ctx, real, fake, labels), ctx, batch, fake)}
 
 
 def _path_loss(
@@ -116,8 +116,8 @@ def stylegan2(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.within("gamma", gamma)
     _checks.within("mixing", mixing, high=1 + 1e-9)

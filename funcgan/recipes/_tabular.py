@@ -26,7 +26,8 @@ from funcgan import (
 from funcgan.data import Columns, Records
 from funcgan.errors import InputError
 from funcgan.jacobians import scores_and_gradients
-from funcgan.recipes._options import GameOptions, check_names
+from funcgan.recipes._options import GameOptions, Term, check_names
+from funcgan.recipes._terms import Terms
 
 
 def tabular(
@@ -38,6 +39,7 @@ def tabular(
     gamma: float | None = None,
     share_weight: float = 1.0,
     device: torch.device | str = "cpu",
+    terms: Sequence[Term] = (),
     **options: Unpack[GameOptions],
 ) -> Game:
     """Two MLPs that learn a table. `records.columns.sample` makes rows with the generator.
@@ -51,6 +53,7 @@ def tabular(
             not learned by heart.
         share_weight: The weight of the term that gives each category its real share.
         device: Where the nets are put.
+        terms: Further terms of the generator's loss, on encoded rows.
         **options: `precision`, `compile`, `accumulate` and `distributed`, as `Game` takes them.
     """
     if not isinstance(records, Records):
@@ -59,25 +62,22 @@ def tabular(
     gamma = min(max(300 / len(records), 0.03), 1.0) if gamma is None else gamma
     for name, value in (("gamma", gamma), ("share_weight", share_weight)):
         _checks.within(name, value)
-    columns = records.columns
+    columns, extra = records.columns, Terms(terms)
     adam = optim.adam(schedules.cosine(lr, lr / 10, steps), (0.0, 0.99))
+    generator = nets.MLPGenerator(records.shape, columns.latent_size, width=width, tanh=False).to(device)
+    critic = nets.MLPCritic(records.shape, width=width).to(device)
     return Game(
-        nets={
-            "generator": nets.MLPGenerator(records.shape, columns.latent_size, width=width, tanh=False).to(
-                device
-            ),
-            "critic": nets.MLPCritic(records.shape, width=width).to(device),
-        },
+        nets=extra.with_nets({"generator": generator, "critic": critic}),
         players={name: Player(name, adam) for name in ("generator", "critic")},
-        phases=[Phase("both", partial(_losses, columns), ("generator", "critic"))],
-        variables={"gamma": gamma, "share_weight": share_weight},
+        phases=[Phase("both", partial(_losses, columns, extra), ("generator", "critic"))],
+        variables=extra.with_weights({"gamma": gamma, "share_weight": share_weight}),
         ema={"generator": Ema()},
         latents=Latents((columns.latent_size,)),
         **options,
     )
 
 
-def _losses(columns: Columns, ctx: Context, real: Tensor) -> dict[str, Tensor]:
+def _losses(columns: Columns, terms: Terms, ctx: Context, real: Tensor) -> dict[str, Tensor]:
     count, slots = len(real), sum(columns.sizes)
     outputs = ctx.net("generator")(ctx.normal(count, columns.latent_size)).to(real.dtype)
     gumbel = -(-ctx.uniform(count, slots).clamp_min(1e-9).log()).log()
@@ -89,11 +89,9 @@ def _losses(columns: Columns, ctx: Context, real: Tensor) -> dict[str, Tensor]:
     # The critic seldom sees a rare category, so a cross-entropy holds each one at its share.
     share_error = -(real[:, :slots].mean(0) * (chances.mean(0) + 1e-9).log()).sum()
     ctx.log(penalty=penalty, share_error=share_error)
-    return {
-        "critic": losses.relativistic.critic(*scores.chunk(2)) + ctx.variable("gamma") * penalty,
-        "generator": losses.relativistic.generator(*scores.chunk(2))
-        + ctx.variable("share_weight") * share_error,
-    }
+    critic_loss = losses.relativistic.critic(*scores.chunk(2)) + ctx.variable("gamma") * penalty
+    loss = losses.relativistic.generator(*scores.chunk(2)) + ctx.variable("share_weight") * share_error
+    return {"critic": critic_loss, "generator": terms.added_to(loss, ctx, real, fake)}
 
 
 def _choose(logits: Tensor, gumbel: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:

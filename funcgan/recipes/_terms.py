@@ -13,7 +13,7 @@ from funcgan.recipes._options import Term
 from funcgan.schedules import Hyper
 
 
-def weighted(ctx: Context, **values: Tensor) -> Tensor:
+def weighted(ctx: Context, /, **values: Tensor) -> Tensor:
     """Logs each value, and sums them, each times the variable `{name}_weight`."""
     ctx.log(**values)
     return functools.reduce(operator.add, (ctx.variable(f"{name}_weight") * x for name, x in values.items()))

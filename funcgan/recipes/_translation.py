@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from funcgan import Context, Ema, Game, Phase, Player, losses, optim
 from funcgan.errors import InputError
+from funcgan.recipes._adversaries import mean_score
 from funcgan.recipes._batch_checks import as_samples, check_alike, check_samples
 from funcgan.recipes._options import GameOptions, check_names
 from funcgan.recipes._terms import Terms
@@ -39,11 +40,6 @@ def critic_loss(ctx: Context, loss: losses.Loss, real: Any, fake: Any, prefix: s
     return loss.critic(real, fake)
 
 
-def mean_score(outputs: Any) -> Tensor:
-    means = [scores.mean() for scores in losses.scores_and_features(outputs)[0]]
-    return means[0] if len(means) == 1 else torch.stack(means).mean()
-
-
 def critic_terms(
     loss: losses.Loss, critic: Callable[[Tensor], Any], real: Tensor, fake: Tensor, match: bool = False
 ) -> dict[str, Tensor]:
@@ -66,11 +62,6 @@ def check_translation(ctx: Context, name: str, inputs: Tensor, like: Tensor) -> 
         fake = as_samples(name, ctx.net(name, training=False)(inputs))
     count = min(len(like), len(fake)) if fake.ndim else 0
     check_alike(like[:count], fake[:count] if count else fake, name)
-
-
-def check_loss(loss: losses.Loss) -> None:
-    if not isinstance(loss, losses.Loss):
-        raise InputError(f"loss must be a funcgan.losses.Loss, such as funcgan.losses.hinge, not {loss!r}.")
 
 
 def game(

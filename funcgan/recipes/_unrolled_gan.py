@@ -25,10 +25,10 @@ def _generator_loss(
 
     future = ctx.ahead(response, None, "critic", steps=unroll)
     if pair.loss.zero_sum:  # The real samples' term counts: the critic's steps tie it to the generator.
-        return {
-            "generator": -pair.loss.critic(pair.score(future, real, labels), pair.score(future, fake, labels))
-        }
-    return {"generator": pair.generator_loss(future, real, fake, labels)}
+        loss = -pair.loss.critic(pair.score(future, real, labels), pair.score(future, fake, labels))
+    else:
+        loss = pair.generator_loss(future, real, fake, labels)
+    return {"generator": pair.terms.added_to(loss, ctx, batch, fake)}
 
 
 def unrolled_gan(
@@ -58,8 +58,8 @@ def unrolled_gan(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.whole("unroll", unroll, least=0)
     pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)

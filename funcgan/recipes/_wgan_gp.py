@@ -20,7 +20,7 @@ def _critic_loss(pair: Adversaries, one_sided: bool, ctx: Context, batch: Any) -
     real_scores, fake_scores = pair.score(ctx, real, labels, as_is), pair.score(ctx, fake, labels, as_is)
     pair.observe(ctx, real_scores, fake_scores)
     penalty = penalties.gradient_penalty(
-        ctx.net("critic"),
+        pair.critic(ctx),
         real,
         fake,
         ctx.uniform(len(real)),
@@ -29,13 +29,16 @@ def _critic_loss(pair: Adversaries, one_sided: bool, ctx: Context, batch: Any) -
         per_sample=pair.per_sample,
     )
     ctx.log(penalty=penalty)
-    return {"critic": fake_scores.mean() - real_scores.mean() + ctx.variable("penalty_weight") * penalty}
+    gap = losses.wasserstein.critic(real_scores, fake_scores)
+    return {"critic": gap + ctx.variable("penalty_weight") * penalty}
 
 
 def _generator_loss(pair: Adversaries, ctx: Context, batch: Any) -> Losses:
     """-E[D(fake)]."""
     real, labels = pair.split(batch)
-    return {"generator": -pair.score(ctx, pair.generate(ctx, len(real), labels), labels).mean()}
+    fake = pair.generate(ctx, len(real), labels)
+    loss = losses.wasserstein.generator(None, pair.score(ctx, fake, labels))
+    return {"generator": pair.terms.added_to(loss, ctx, batch, fake)}
 
 
 def wgan_gp(
@@ -65,8 +68,8 @@ def wgan_gp(
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
         classes: If not 0, a batch is `(samples, labels)`, and both nets take the labels as a second argument.
-        options: `ema`, `augment`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`, `freeze`
-            and `distributed`.
+        options: `ema`, `augment`, `terms`, and `Game`'s `precision`, `compile`, `verify`, `accumulate`,
+            `freeze` and `distributed`.
     """
     _checks.whole("n_critic", n_critic)
     _checks.within("A penalty's weight", penalty_weight)
