@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgan import _checks, _collectives, _input_gradients, _transforms, optim, random, tree
+from funcgan import _checks, _collectives, _input_gradients, _patterns, _transforms, optim, random, tree
 from funcgan._engine.evaluation import Evaluation
 from funcgan._engine.spec import Batch, LossFunction, names
 from funcgan._modules.layers import PlainNorms
@@ -46,7 +46,7 @@ class Context:
         """The dtype of the parameters."""
         return next(x.dtype for net in self._run.state.params.values() for x in net.values())
 
-    def net(self, name: str, *, training: bool | None = None) -> BoundNet:
+    def net(self, name: str, *, training: bool | None = None, advance: bool = True) -> BoundNet:
         """The net as a callable. `ctx.net("generator").mapping(z)` calls a submodule or method.
 
         Every call advances a player's buffers; a frozen net's never change.
@@ -54,9 +54,11 @@ class Context:
         Args:
             name: As in the game's `nets`.
             training: Its mode. By default, training for a player's net and eval for a frozen one.
+            advance: If false, what the calls write to its buffers is dropped. A pass that a later phase
+                repeats then counts once in a BatchNorm or a codebook.
         """
         self._run.params_of(name)  # Now, outside any transform or no_grad block that the net is called in.
-        return BoundNet(functools.partial(self._run.call, name, training))
+        return BoundNet(functools.partial(self._run.call, name, training, advance))
 
     def params(self, name: str) -> dict[str, Tensor]:
         """The net's parameters, for a loss that uses them directly.
@@ -139,6 +141,36 @@ class Context:
         """
         ranks = self._run.spec.world_size
         return values.mean() if ranks == 1 else _collectives.total(values.mean()) / ranks
+
+    def gradient_norm(self, loss: Tensor, net: str, layer: str) -> Tensor:
+        """The norm of a loss's gradient for one layer, as a constant. It is this rank's and micro-batch's.
+
+        The backward pass ends at that layer, so for a net's last one it leaves out the rest of the net.
+
+        Args:
+            loss: A scalar.
+            net: A net that this phase trains.
+            layer: A layer or parameter of it, such as `"decoder.4.weight"`. `*` stands for any text.
+        """
+        params, scope = self._run.params_of(net), self._run.scope
+        slots = self._run.spec.nets[net].param_slots
+        named = {slots[slot] for slot in _patterns.matching(layer, slots)}
+        chosen = [params[x] for x in self._run.spec.trainable[net] if x in named and params[x].requires_grad]
+        found: Sequence[Tensor | None] = ()
+        if loss.requires_grad and chosen:
+            found = torch.autograd.grad(
+                loss if scope.scale is None else loss * scope.scale,
+                chosen,
+                retain_graph=True,
+                create_graph=_transforms.in_transform(),
+                allow_unused=True,
+            )
+        if not tree.leaves(found):
+            raise InputError(
+                f"The loss has no gradient for {layer!r} of net {net!r}. Name a layer that it depends on, "
+                "and that this phase trains."
+            )
+        return _transforms.constant(tree.global_norm(scope.unscale(found)))
 
     def ahead(
         self,

@@ -84,7 +84,9 @@ class Evaluation:
                     self.params[net][name].requires_grad_()
         return self.params[net]
 
-    def call(self, net: str, training: bool | None, method: str, args: Any, kwargs: Any) -> Any:
+    def call(
+        self, net: str, training: bool | None, advance: bool, method: str, args: Any, kwargs: Any
+    ) -> Any:
         half, frozen = PRECISIONS[self.spec.precision], self.spec.owner(net) is None
         with ExitStack() as stack:
             if self._is_shared:
@@ -96,7 +98,7 @@ class Evaluation:
                 stack.enter_context(Fp32Statistics())
             outputs = self.spec.nets[net].call(
                 self.params[net],
-                dict(self.buffers) if frozen else self.buffers,
+                self.buffers if advance and not frozen else dict(self.buffers),
                 args,
                 kwargs,
                 training=not frozen if training is None else training,

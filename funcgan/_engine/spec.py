@@ -63,6 +63,7 @@ class Phase:
         every: The number of steps from one run to the next.
         offset: Its place among each `every` steps.
         start: The number of steps that it sits out, as a critic that joins late does.
+        stop: The step from which it no longer runs, if there is one.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Phase:
     every: int = 1
     offset: int = 0
     start: int = 0
+    stop: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -81,6 +83,8 @@ class Phase:
         _checks.whole("every", self.every)
         _checks.whole("offset", self.offset, least=0)
         _checks.whole("start", self.start, least=0)
+        if self.stop is not None:
+            _checks.whole("stop", self.stop, least=self.start + (self.offset - self.start) % self.every + 1)
         if self.offset >= self.every:
             raise InputError(f"Phase {self.name!r} would never run: offset must be below every={self.every}.")
 

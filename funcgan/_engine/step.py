@@ -73,6 +73,8 @@ class Update:
 
     def due(self, step: int) -> bool:
         phase = self.phase
+        if phase.stop is not None and step >= phase.stop:
+            return False
         return step % phase.every == phase.offset and (not phase.start or step >= phase.start)
 
     def __call__(self, state: State, batch: Batch, shard: Tensor) -> tuple[State, Info]:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from funcgan import _checks
 from funcgan.nets._parts import check_counts, check_images, cropped, padded
 from funcgan.nets._spec import recorded
 
@@ -15,25 +16,34 @@ _COMMITMENT = 0.25
 class Autoencoder(nn.Module):
     """Images (N, channels, H, W) -> their reconstructions in [-1, 1], for any H and W.
 
-    In training mode it returns `(reconstructions, own_loss)`: the mean KL divergence of a latent from the
-    standard normal, or with `codes`, the codebook and commitment loss. Its last layer is named "last".
+    In training mode it returns `(reconstructions, own_loss)`: `kl_weight` times a latent's mean KL divergence
+    from the standard normal, or with `codes`, the codebook and commitment loss. Its last layer is "last".
 
     Args:
         channels: The images' channels.
         latent_channels: The channels of the latent map.
         width: Channels after the first halving. Each further one doubles them, up to 8 times.
         depth: The number of halvings.
+        kl_weight: What the KL divergence is multiplied by.
         codes: If not 0, each position's latent is the nearest of this many learned unit vectors.
     """
 
     @recorded
     def __init__(
-        self, channels: int, latent_channels: int = 4, *, width: int = 32, depth: int = 2, codes: int = 0
+        self,
+        channels: int,
+        latent_channels: int = 4,
+        *,
+        width: int = 32,
+        depth: int = 2,
+        kl_weight: float = 1e-3,
+        codes: int = 0,
     ) -> None:
         super().__init__()
         check_counts(1, channels=channels, latent_channels=latent_channels, width=width, depth=depth)
         check_counts(0, codes=codes)
-        self.channels, self.depth = channels, depth
+        _checks.within("kl_weight", kl_weight)
+        self.channels, self.depth, self.kl_weight = channels, depth, kl_weight
         widths = [width * min(2**level, 8) for level in range(depth)]
         inner = widths[-1]
         self.encoder = nn.Sequential(
@@ -67,7 +77,10 @@ class Autoencoder(nn.Module):
         """
         check_images(self, images, self.channels)
         encoded = self.encoder(padded(images, 2**self.depth)).to(self.last.weight.dtype)
-        return _drawn(encoded, self.training) if self.codebook is None else _quantised(encoded, self.codebook)
+        if self.codebook is not None:
+            return _quantised(encoded, self.codebook)
+        latents, divergence = _drawn(encoded, self.training)
+        return latents, self.kl_weight * divergence
 
     def decode(self, latents: Tensor) -> Tensor:
         """Images whose sides are `2**depth` times the latents'.

@@ -1,7 +1,7 @@
 """Ready-made games. Nets come first, then any `latent_shape`; all else is by keyword.
 
 Every recipe also takes `Game`'s `precision`, `compile`, `accumulate` and `distributed`. Those with a
-generator take `ema=funcgan.Ema(...)` and `terms=[Term(...)]`, and if it takes latents, `augment=Augment(...)`.
+generator take `ema=funcgan.Ema(...)` and `terms=[Term(...)]`, and with latents, `augment=Augment(...)`.
 """
 
 from funcgan.recipes._adda import adda

@@ -31,7 +31,8 @@ class _CycleGAN:
     def critic_loss(self, ctx: Context, batch: Any) -> Losses:
         """(E[(D(b) - 1)²] + E[D(G(a))²]) / 2, and the same from B to A."""
         a, b = common.two_sides(batch, _FORM)
-        fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
+        fake_b = translate(ctx, "generator", a, learning=False)
+        fake_a = translate(ctx, "inverse", b, learning=False)
         if self.pooled:
             fake_b, fake_a = ctx.net("pool")(fake_b), ctx.net("inverse_pool")(fake_a)
         of_b, of_a = ctx.net("critic"), ctx.net("inverse_critic")
@@ -43,7 +44,8 @@ class _CycleGAN:
     def generator_loss(self, ctx: Context, batch: Any) -> Losses:
         """E[(D(G(a)) - 1)²] + cycle * E|F(G(a)) - a| + identity * E|G(b) - b|, and the same from B to A."""
         a, b = common.two_sides(batch, _FORM)
-        fake_b, fake_a = translate(ctx, "generator", a), translate(ctx, "inverse", b)
+        fake_b = translate(ctx, "generator", a, learning=True)
+        fake_a = translate(ctx, "inverse", b, learning=True)
         to_b, to_a = ctx.net("generator"), ctx.net("inverse")
         values = {
             "adversarial": common.critic_terms(self.loss, ctx.net("critic"), b, fake_b)["adversarial"]

@@ -30,14 +30,14 @@ class _Pix2pix:
     def critic_loss(self, ctx: Context, batch: Any) -> Losses:
         """(E[-log D(x, y)] + E[-log(1 - D(x, G(x)))]) / 2."""
         x, y = common.two_sides(batch, _FORM)
-        fake, critic = common.translate(ctx, "generator", x), ctx.net("critic")
+        fake, critic = common.translate(ctx, "generator", x, learning=False), ctx.net("critic")
         on_real, on_fake = critic(*self.shown(x, y)), critic(*self.shown(x, fake))
         return {"critic": common.critic_loss(ctx, self.loss, on_real, on_fake) / 2}
 
     def generator_loss(self, ctx: Context, batch: Any) -> Losses:
         """E[-log D(x, G(x))] + weight * E|y - G(x)|."""
         x, y = common.two_sides(batch, _FORM)
-        fake, critic = common.translate(ctx, "generator", x), ctx.net("critic")
+        fake, critic = common.translate(ctx, "generator", x, learning=True), ctx.net("critic")
         judged = common.critic_terms(
             self.loss, lambda output: critic(*self.shown(x, output)), y, fake, self.match_features
         )

@@ -19,6 +19,13 @@ def weighted(ctx: Context, /, **values: Tensor) -> Tensor:
     return functools.reduce(operator.add, (ctx.variable(f"{name}_weight") * x for name, x in values.items()))
 
 
+def scalar(what: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
+        raise InputError(f"{what} {found}. Return a scalar tensor: its mean().")
+    return value.reshape(())
+
+
 def weights(**given: Hyper | None) -> dict[str, Hyper]:
     """The variables of the terms that are in use."""
     variables = {f"{name}_weight": weight for name, weight in given.items() if weight is not None}
@@ -46,12 +53,7 @@ class Terms:
         self._terms = (*ready, *terms)
 
     def values(self, ctx: Context, batch: Any, fake: Any) -> dict[str, Tensor]:
-        values = {term.name: term.loss(ctx, batch, fake) for term in self._terms}
-        for name, value in values.items():
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
-                raise InputError(f"The term {name!r} {found}. Return a scalar tensor: its mean().")
-        return {name: value.reshape(()) for name, value in values.items()}
+        return {x.name: scalar(f"The term {x.name!r}", x.loss(ctx, batch, fake)) for x in self._terms}
 
     def added_to(self, loss: Tensor, ctx: Context, batch: Any, fake: Any) -> Tensor:
         return loss + weighted(ctx, **self.values(ctx, batch, fake)) if self._terms else loss

@@ -30,8 +30,13 @@ def two_sides(batch: Any, form: str) -> tuple[Tensor, Tensor]:
     return sides[0], sides[1]
 
 
-def translate(ctx: Context, name: str, inputs: Tensor) -> Tensor:
-    return as_samples(name, ctx.net(name)(inputs))
+def generate(ctx: Context, name: str, inputs: Tensor, *, learning: bool) -> Any:
+    """The step's one pass: the same in both phases, so it is compiled once, and advances buffers once."""
+    return ctx.shared().net(name, advance=learning)(inputs)
+
+
+def translate(ctx: Context, name: str, inputs: Tensor, *, learning: bool) -> Tensor:
+    return as_samples(name, generate(ctx, name, inputs, learning=learning))
 
 
 def critic_loss(ctx: Context, loss: losses.Loss, real: Any, fake: Any, prefix: str = "") -> Tensor:
@@ -53,13 +58,15 @@ def critic_terms(
     return terms
 
 
-def check_translation(ctx: Context, name: str, inputs: Tensor, like: Tensor) -> None:
+def check_translation(
+    ctx: Context, name: str, inputs: Tensor, like: Tensor, samples: Callable[[str, Any], Tensor] = as_samples
+) -> None:
     """The net must turn `inputs` into samples like those of `like`, of which there may be another number."""
     check_samples(ctx, like)
     # In eval mode: ranks may meet a new shape at different steps, so nothing here may synchronise.
     with torch.enable_grad():
         inputs = inputs.detach().requires_grad_(inputs.is_floating_point())
-        fake = as_samples(name, ctx.net(name, training=False)(inputs))
+        fake = samples(name, ctx.net(name, training=False)(inputs))
     count = min(len(like), len(fake)) if fake.ndim else 0
     check_alike(like[:count], fake[:count] if count else fake, name)
 
