@@ -110,6 +110,26 @@ def tabular(**options):
     return fg.recipes.tabular(records, width=4, **options), records.batch(range(8))
 
 
+def pictures():
+    return torch.rand(2, 1, 6, 6) * 2 - 1
+
+
+def pix2pix(**options):
+    nets = fg.nets.UNet(1, 1, width=2, depth=2, dropout=0.2), nn.Conv2d(2, 1, 3)
+    return fg.recipes.pix2pix(*nets, **options), (pictures(), pictures())
+
+
+def cyclegan(**options):
+    nets = mlp([2, 3]), mlp([3, 2]), mlp([3, 1]), mlp([2, 1])
+    game = fg.recipes.cyclegan(*nets, pool_shapes=((2,), (3,)), pool_size=5, **options)
+    return game, (points(), torch.randn(8, 3))
+
+
+def autoencoder(**options):
+    nets = fg.nets.Autoencoder(1, 2, width=2, depth=1, codes=3), nn.Conv2d(1, 1, 3)
+    return fg.recipes.autoencoder(*nets, adaptive_layer="last.weight", **options), pictures()
+
+
 FP32 = [
     example,
     dcgan,
@@ -124,6 +144,9 @@ FP32 = [
     dann,
     classifier,
     tabular,
+    pix2pix,
+    cyclegan,
+    autoencoder,
 ]
 ONE_PHASE = [(style_nets, "path_length"), (style_nets, "r1")]
 HALF = [(dcgan, "bf16"), (example, "fp16")]
