@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
                 "Build the game as it was, or choose another folder."
             )
         names = iter(wanted)
-        return tree.map(lambda leaf: torch.empty_like(leaf).copy_(stored[next(names)]), like)
+        return tree.map(lambda leaf: stored[next(names)].to(leaf.device), like)
 
 
 def save_checkpoint(state: State, path: PathLike) -> None:
@@ -159,19 +159,38 @@ def refuse_unlike(returned: State, state: State) -> None:
 
 
 def write(path: Path, state: State, run: JsonObject | None) -> None:
-    _files.write(path, encoded(state, run))
-
-
-def encoded(state: State, run: JsonObject | None) -> bytes:
-    tensors = host_copies(tree.named_leaves(state))
+    tensors = {
+        name: leaf.detach().resolve_conj().cpu().contiguous()
+        for name, leaf in tree.named_leaves(state).items()
+    }
     header: JsonObject = {"version": VERSION, "step": state.step, "run": run}
     # safetensors has no type for these, so they are stored with a last axis of real and imaginary parts.
     if paired := sorted(name for name, tensor in tensors.items() if is_unstorable(tensor)):
         header["complex"] = paired
         tensors |= {name: torch.view_as_real(tensors[name]) for name in paired}
     header["sha256"] = _checksum(header, tensors)
-    # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
-    return safetensors.torch.save(tensors, {"funcgan": json.dumps(header, sort_keys=True)})
+    with _files.writing(path), _files.replacing(path) as file:
+        # One entry: safetensors writes several in no fixed order, and equal runs should give equal files.
+        file.writelines(_pieces(tensors, {"funcgan": json.dumps(header, sort_keys=True)}))
+
+
+def _pieces(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
+    """What `safetensors.torch.save` gives, with no copy of the state. Its `save_file` needs a path,
+    and refuses tensors that share memory. So it lays out one element of each, and the sizes are put in."""
+    outline = safetensors.torch.save({name: x.new_zeros(1) for name, x in tensors.items()}, metadata)
+    index, end = json.loads(outline[8 : 8 + int.from_bytes(outline[:8], "little")]), 0
+    names = sorted(tensors, key=lambda name: index[name]["data_offsets"])
+    for name in names:
+        start, end = end, end + tensors[name].nbytes
+        index[name] |= {"shape": tensors[name].shape, "data_offsets": (start, end)}
+    text = json.dumps(index, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield from (_bytes(tensors[name]) for name in names)
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def is_unstorable(tensor: Tensor) -> bool:
@@ -248,7 +267,7 @@ def _checksum(header: JsonObject, tensors: Mapping[str, Tensor]) -> str:
     sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
         sha.update(f"{name} {_kind(tensors[name])}".encode())
-        sha.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        sha.update(_bytes(tensors[name]))
     return sha.hexdigest()
 
 

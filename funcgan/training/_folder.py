@@ -81,9 +81,8 @@ class Folder:
 
     def save(self, state: State, totals: dict[str, list[float]]) -> None:
         self.log.sync()
-        content = _checkpoint.encoded(state, self._record | {"window": totals})
-        _files.write(self.path / _checkpoint.NAME, content)
-        self._keeper.saved(self.path, state.step, content)
+        _checkpoint.write(self.path / _checkpoint.NAME, state, self._record | {"window": totals})
+        self._keeper.saved(self.path, state.step)
 
     def draw(self, state: State, *, final: bool = False) -> None:
         self._draw_samples(state, snapshot=final, table=True)

@@ -37,9 +37,15 @@ class Keeper:
                 )
             self._value = held["value"]
 
-    def saved(self, folder: Path, step: int, content: bytes) -> None:
+    def saved(self, folder: Path, step: int) -> None:
         if self._keep:
-            _files.write(folder / _checkpoint.SNAPSHOTS / f"step_{step:09}.safetensors", content)
+            path = folder / _checkpoint.SNAPSHOTS / f"step_{step:09}.safetensors"
+            with (
+                _files.writing(path),
+                _files.replacing(path) as copy,
+                open(folder / _checkpoint.NAME, "rb") as file,
+            ):
+                shutil.copyfileobj(file, copy)
             with _files.writing(folder):
                 earlier = [path for at, path in _checkpoint.snapshots(folder).items() if at <= step]
                 for path in earlier[: -self._keep]:

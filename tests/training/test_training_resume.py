@@ -190,3 +190,14 @@ def test_the_version_1_run_opens_resumes_and_samples(tmp_path):
     torch.testing.assert_close(torch.tensor(fg.data.load(out / "generated.csv").values).float(), expected)
     assert_identical(train(game, out, 9), train(game, None, 9, state=state))
     assert [row["step"] for row in rows(out)] == [4, 8, 9]
+
+
+def test_a_checkpoint_has_the_bytes_that_safetensors_would_write(tmp_path):
+    row = torch.arange(6.0)
+    odd = {"é": row, "same": row, "strided": row[::2], "one": row[::2][1:2], "none": row[:0], "flag": row > 2}
+    state = wgan().init().replace(variables=odd | {"half": row.bfloat16(), "complex": (row * 1j).conj()})
+    fg.save_checkpoint(state, path := tmp_path / "state.safetensors")
+    with safetensors.safe_open(path, "pt") as file:
+        expected = safetensors.torch.save(safetensors.torch.load_file(path), file.metadata())
+    assert path.read_bytes() == expected
+    assert_identical(fg.load_checkpoint(path, state), state)
