@@ -183,6 +183,12 @@ class Compiled:
             raise _NotCompiled
         return self._eagerly(arguments, eager)
 
+    def ready(self, arguments: Sequence[Packed]) -> "Program | None":
+        """The program that a call would run, if it is built already."""
+        values = [value for _, part in arguments for value in part]
+        variants = self._variants.get((_settings(), *(layout for layout, _ in arguments)))
+        return next((x for x in variants.programs if x.fits(values)), None) if variants else None
+
     def on_trees(self, *arguments: Any) -> tuple[Any, ...]:
         return tuple(map(unpack, self(*(dense(pack(argument)) for argument in arguments))))
 
@@ -268,6 +274,11 @@ class Compiled:
         variants.first_numbers = variants.first_numbers or numbers
         changed = {index for index, value in numbers.items() if value != variants.first_numbers[index]}
         return [set(option) for option in dict.fromkeys(map(frozenset, (numbers, changed, ())))]
+
+
+def is_built(call: object, arguments: Sequence[Packed]) -> bool:
+    """Whether a rehearsal has nothing to do. One that communicates must run, for the other ranks' sake."""
+    return isinstance(call, Compiled) and not call.communicates and call.ready(arguments) is not None
 
 
 def announce(label: str) -> None:

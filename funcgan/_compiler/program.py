@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgan._compiler import precheck
 from funcgan._compiler.graph import Graph, Wiring, values_of
+from funcgan._compiler.handover import Given
 from funcgan._compiler.numbers import Number
 from funcgan._compiler.places import Place
 from funcgan._compiler.python_state import Conditions
-from funcgan._packing import Packed, unpack
+from funcgan._packing import Layout, Packed, unpack
 
-Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # It may empty the list.
 
 
 def _getter(indices: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
@@ -39,6 +41,7 @@ class Program:
     def __init__(self, graph: Graph, kernel: Kernel, wiring: Wiring) -> None:
         self.calls = 0
         self._graph, self._kernel, self._checks = graph, kernel, wiring.checks
+        self._precheck: list[precheck.Precheck | None] = []  # Made when it is first needed.
         self._autocast = torch.is_autocast_enabled(graph.device.type)
         count, extra = len(graph.values), len(graph.trace.constants) + len(graph.trace.numbers)
         places = [index for index, value in enumerate(graph.values) if isinstance(value, Tensor)]
@@ -52,6 +55,10 @@ class Program:
             (layout, _getter([next(tensors if isinstance(x, Tensor) else numbers) for x in values]))
             for layout, values in graph.results
         )
+        self._inputs = places[: len(places) - computed]
+        # The places of the first argument's tensors that no result passes on.
+        passed_on, first = {places[source] for source in wiring.sources}, len(graph.results[0][1])
+        self.replaced = [place for place in self._inputs if place < first and place not in passed_on]
         self._stores = [place.write for place in graph.effects.stores if place.write]
         watched = graph.effects.conditions()
         for index, x in enumerate(graph.trace.constants):
@@ -66,15 +73,42 @@ class Program:
     def fits(self, values: list[Any]) -> bool:
         return self.conditions.hold() and (not self.record.conditions or self.record.holds(values))
 
-    def __call__(self, values: list[Any], *, store: bool = True) -> list[Packed] | None:
-        """The results, or `None` if the arguments hold a value that an eager kernel would refuse."""
-        self.calls += 1
+    def keeps(self, layout: Layout) -> bool:
+        """Whether its first result is laid out so."""
+        return self._collectors[0][0] is layout
+
+    def accepts(self, values: list[Any], unknown: set[int]) -> bool:
+        """Whether a call is sure to give results, whatever stands at the places `unknown` by then."""
+        if not self._checks or self._graph.device.type == "cuda":  # There a failed check ends the process.
+            return True
         values = values + self._graph.extra_inputs(values)
+        inputs = [values[place] for place in self._inputs]
+        with torch.no_grad(), torch.autocast(self._graph.device.type, enabled=False):
+            if not self._precheck:
+                self._precheck.append(precheck.of(self._graph.trace.graph, inputs))
+            check = self._precheck[0]
+            if check is None or not unknown.isdisjoint(self._inputs[index] for index in check.reads):
+                return False
+            return bool(check.module.forward(*inputs))
+
+    def __call__(self, values: list[Any], *, store: bool = True, donate: bool = False) -> list[Packed] | None:
+        """The results, or `None` if the arguments hold a value that an eager kernel would refuse.
+
+        With `donate`, `values` is emptied, and the kernel becomes the last holder of what is `replaced`.
+        """
+        self.calls += 1
+        given, values = values, values + self._graph.extra_inputs(values)
+        inputs = self._select(values)
+        if donate:
+            inputs = Given(inputs)
+            given.clear()
+            for place in self.replaced:
+                values[place] = None
         if self._autocast:  # Its casts are in the graph already.
             with torch.autocast(self._graph.device.type, enabled=False):
-                values += self._kernel(self._select(values))
+                values += self._kernel(inputs)
         else:
-            values += self._kernel(self._select(values))
+            values += self._kernel(inputs)
         if self._checks and not _passes(values[-1].all() if values[-1].ndim else values[-1]):
             return None
         values += [formula(values) for formula in self._formulas]

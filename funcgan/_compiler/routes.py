@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from funcgan import _collectives
-from funcgan._compiler import cuda_graphs, passes
+from funcgan._compiler import cuda_graphs, handover, passes
 from funcgan._compiler.graph import Graph, Wiring
 from funcgan._compiler.passes import (
     channels_last,
@@ -31,7 +31,7 @@ PASSES: dict[str, tuple[passes.Pass, ...]] = {
 
 def op_by_op(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
     module, wiring = graph.lower([weight_gradients])
-    return (lambda inputs: module.forward(*inputs)), wiring
+    return handover.boxed(module), wiring
 
 
 def direct(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
@@ -71,6 +71,8 @@ def _compiled(module: fx.GraphModule, chosen: dict[str, Any]) -> Kernel:
     def kernel(inputs: list[Tensor]) -> Sequence[Tensor]:
         nonlocal proven
         with torch.no_grad():
+            if proven and isinstance(inputs, handover.Given):
+                return handover.through_dynamo(function, inputs)
             if proven:
                 return function(*inputs)
             try:

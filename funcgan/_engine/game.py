@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgan import _checks, _collectives, _transforms, random, tree
+from funcgan import _checks, _collectives, _transforms, _trees, random, tree
 from funcgan._compiler.dispatch import Compiler, Mode
 from funcgan._engine import averages, live, loss_scale
 from funcgan._engine.context import Context
 from funcgan._engine.plan import member
 from funcgan._engine.runner import Runner
 from funcgan._engine.spec import Batch, Ema, Info, Phase, Player, Spec, names
-from funcgan._engine.state import State
+from funcgan._engine.state import State, give_up
 from funcgan._latents import Latents
 from funcgan._modules import model
 from funcgan._modules.net import Net, Tensors
@@ -152,19 +152,29 @@ class Game:
             key=key,
             step=0,
         )
-        return tree.map(lambda leaf: leaf.detach().clone(), state)
+        leaves, structure = _trees.flatten(state)
+        del state, copies, params, buffers, optimizers  # So that each tensor is freed once it is copied.
+        for index, leaf in enumerate(leaves):
+            leaves[index] = leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+        return structure.unflatten(leaves)
 
     @_transforms.unseen_by_dynamo
-    def step(self, state: State, batch: Batch) -> tuple[State, Info]:
+    def step(self, state: State, batch: Batch, *, donate: bool = False) -> tuple[State, Info]:
         """Runs the phases that are due. Gives the new state, and scalars on the device by `"phase/name"`.
 
         It is a pure function, and works under `torch.func.grad`, `vmap`, `torch.compile` and `jit`. The first
         shape of batch is compiled; others run op by op, unless given to `prepare`.
 
         Args:
-            state: From `init` or an earlier step. It stays valid.
+            state: From `init` or an earlier step. It stays valid, unless it is donated.
             batch: What every phase is given: a tensor, or tensors in tuples, lists and dicts.
+            donate: Give up `state`, so that the new one takes its place in memory. Using it afterwards is an
+                error, unless the batch was refused. Under a transform or `jit` this does nothing.
         """
+        if donate and not _transforms.in_transform() and not _transforms.purpose():
+            results = self._runner.step(state, batch, state)
+            give_up(state)
+            return results
         if _transforms.in_transform() and any(map(_transforms.is_mapped, tree.leaves((state, batch)))):
             return _transforms.over_members(self._step_members, state, batch)
         return self._runner.step(state, batch)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from funcgan import _collectives, _transforms, _trees, tree
-from funcgan._compiler.dispatch import Compiler
+from funcgan._compiler.dispatch import Compiler, is_built
+from funcgan._engine import donation
 from funcgan._engine.context import Context
 from funcgan._engine.evaluation import Evaluation
 from funcgan._engine.live import Follower
 from funcgan._engine.plan import EachMember, Plan, member, rehearse
 from funcgan._engine.spec import Batch, Info, Spec
-from funcgan._engine.state import State, packed, unpacked_on_demand
+from funcgan._engine.state import State, give_up, packed, unpacked_on_demand
 from funcgan._engine.step import Stage, stages_of, step
 from funcgan._input_gradients import Scope
 from funcgan._modules.draws import KeyedDraws
@@ -46,7 +47,8 @@ class Runner:
         self._traced_shapes = 0
         self._strays = 0  # In a row; -1 once the user has been told.
 
-    def step(self, state: State, batch: Batch) -> tuple[State, Info]:
+    def step(self, state: State, batch: Batch, donor: State | None = None) -> tuple[State, Info]:
+        """`donor` is given up before the kernels run, if they can then free its tensors as they go."""
         state = self._with_settings(state)
         if self._own_batches is None and not _transforms.purpose():
             state = self.follower.follow(state)
@@ -65,7 +67,12 @@ class Runner:
         if plan is None or _transforms.purpose():
             return step(self.stages, state, unpack(packed_batch), unpack(shard))
         flat, info, now = packed(state), {}, state.step
-        for run in plan.calls(now):
+        calls = plan.calls(now)
+        if donor is not None and (consuming := donation.consuming(calls, flat, packed_batch, shard)):
+            calls, flat = consuming, (flat[0], list(flat[1]))
+            give_up(donor)
+            del state
+        for run in calls:
             flat, logs = run(flat, packed_batch, shard)
             info.update(unpack(logs))
         return unpacked_on_demand(flat, now + 1), info
@@ -74,7 +81,7 @@ class Runner:
         """Compiles all that any step will run, for this shape of batch."""
         arguments = self._compiled_route(state, batch)
         if self.compiler.mode:
-            rehearse(self._plan.every_call(), arguments)
+            rehearse([x for x in self._plan.every_call() if not is_built(x, arguments)], arguments)
 
     def stage_calls(self, state: State, batch: Batch) -> dict[str, Callable[[], object]]:
         """A call that runs each stage alone, ready to be timed."""

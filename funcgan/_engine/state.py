@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcgan import _trees
 from funcgan._packing import Packed, dense, pack, unpack
+from funcgan.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +43,8 @@ class State:
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
+        if is_given_up(self):
+            return f"State(step={self.step}, donated)"
         return f"State(step={self.step}, nets={list(self.params)}, variables={list(self.variables)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,6 +53,11 @@ class State:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
+            if name in _FIELDS and is_given_up(self):
+                raise InputError(
+                    f"The state of step {self.step} was given up with donate=True, and holds nothing now. "
+                    "Use the state that the call returned, or leave out donate to keep both."
+                )
             flat = vars(self).get("flat")
             if flat is not None and name in _FIELDS:
                 for field, value in vars(unpack(flat)).items():
@@ -71,3 +79,21 @@ def unpacked_on_demand(flat: Packed, step: int) -> State:
     state = object.__new__(State)
     vars(state).update(flat=(flat[0], [*flat[1][:-1], step]), step=step)
     return state
+
+
+def twin(state: State) -> State:
+    """Another holder of the same tensors, which can be given up while `state` stays valid."""
+    other = object.__new__(State)
+    vars(other).update(vars(state))
+    return other
+
+
+def give_up(state: State) -> None:
+    """`state` lets go of its tensors. Those that anything else holds stay as they are."""
+    fields, step = vars(state), state.step
+    fields.clear()
+    fields["step"] = step
+
+
+def is_given_up(state: State) -> bool:
+    return len(vars(state)) == 1

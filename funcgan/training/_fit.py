@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import importlib.util
 import itertools
 import sys
@@ -16,8 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
 from funcgan import _checks, _collectives, _files, tree
+from funcgan._engine import donation
 from funcgan._engine.game import Game, runner_of
-from funcgan._engine.state import State
+from funcgan._engine.spec import Info
+from funcgan._engine.state import State, give_up, is_given_up, packed, twin
 from funcgan._files import PathLike
 from funcgan.data._batches import Batch
 from funcgan.data._items import Items
@@ -37,6 +40,7 @@ class _Request(enum.Enum):
 STOP = _Request.STOP
 Callback = Callable[[State, Row], Mapping[str, object] | State | _Request | None]
 
+_GAME_STEP = Game.step
 _MAX_PENDING = 1000  # Infos held at once, however rare logs and saves are.
 
 
@@ -57,6 +61,7 @@ def fit(
     keep: int = 0,
     best: str | None = None,
     snapshot: int | str | None = None,
+    donate: bool = False,
     tensorboard: bool = False,
     progress: bool = True,
 ) -> State:
@@ -83,6 +88,7 @@ def fit(
             greatest if the name follows "max:".
         snapshot: Go back to this step, "best" or "last". `settings`, and the rates and variables in `state`,
             may then differ from those with which the run began.
+        donate: Give up `state` once training begins, so that a variable which holds it holds no memory.
         tensorboard: Also write the rows for TensorBoard. It needs the `tensorboard` extra.
         progress: Show a bar and notices on stderr.
     """
@@ -98,6 +104,7 @@ def fit(
         raise InputError("tensorboard=True needs a folder to write in. Pass out=.")
     if tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("TensorBoard is not installed. Run: pip install tensorboard")
+    donor, state = (state, twin(state)) if donate else (None, state)
     state = runner_of(game).follower.follow(state)  # Now, or it would overwrite a checkpoint's rates.
     ranks = runner_of(game).spec.world_size
     rank = _collectives.rank() if ranks > 1 else 0
@@ -127,12 +134,14 @@ def fit(
             checkpoint = _go_back(path, checkpoint, game, state, record, ranks, say)
         if checkpoint:
             record, saved = _folder.continued_record(checkpoint, record), checkpoint.step
+            is_later = checkpoint.step > state.step
             restored = checkpoint.restore(state).replace(step=checkpoint.step)
-            state = restored if checkpoint.step > state.step else state
+            state = restored if is_later else state
             totals = checkpoint.run["window"] if checkpoint.run and checkpoint.step == state.step else {}
+            del checkpoint, restored  # Each holds a whole state.
             if state.step < steps:
                 say(f"resuming {path} from step {state.step}")
-                if not sources and not _feed.resumes_exactly(data) and rank == 0 and state is restored:
+                if not sources and not _feed.resumes_exactly(data) and rank == 0 and is_later:
                     warnings.warn(
                         "The position in your own iterable cannot be restored: it starts from its beginning, "
                         "so this resume is not exact. funcgan.data.Batches, and a DataLoader with one of "
@@ -150,6 +159,8 @@ def fit(
             contextlib.closing(_feed.stream_of(data, sources, state.step, state.key, rank, ranks))
         )
         first = next(stream)
+        if donor is not None:
+            give_up(donor)
         if state.step < steps:
             game.prepare(state, first)
         folder = None
@@ -176,6 +187,7 @@ def fit(
         loop = _Loop(
             game, state, steps, log_every, save_every, window, folder, callbacks, rates, rank == 0, bar, saved
         )
+        del state  # Its memory is the loop's to reuse, unless the caller holds it too.
         with Signals() as signals, _processes.telling_at_once(ranks):
             stop = loop.run(first, stream, signals, ranks)
             bar.close()
@@ -209,6 +221,7 @@ class _Loop:
         rows = self.folder.log.rows if self.folder else []
         self._origin = time.monotonic() - (rows[-1].get("seconds", 0.0) if rows else 0.0)
         self._start = self.state.step
+        self._step = _stepper(self.game, self.state)
         self.stopped = False  # By a callback.
         self._steered = False  # Whether rank 0 has a state that the others lack.
         self._awaited = {*self.schedulers.figures, *(self.folder.watched if self.folder else ())}
@@ -265,7 +278,8 @@ class _Loop:
 
     def _advance_alone(self, count: int, batches: Iterator[Batch], signals: Signals) -> int:
         """It reads no field of the state between steps, which would unpack it."""
-        step, keep, tick = self.game.step, self.window.pending.append, self.bar.update
+        step, keep, tick = self._step, self.window.pending.append, self.bar.update
+        self.state = twin(self.state)  # A callback may have kept the state that it saw.
         try:
             for _ in range(count):
                 self._batch = next(batches)
@@ -275,7 +289,9 @@ class _Loop:
                 if signals.received:
                     break
         except Exception:
-            # States are immutable, so the last one is whole even if a batch or a step has failed.
+            if is_given_up(self.state):  # The kernel itself has failed, as for lack of memory.
+                raise
+            # A step lets go of nothing until its batch is accepted, so the last state is whole.
             if self.state.step > self._start:
                 self._attend(last=True)
             if not signals.received:  # The signal may have killed a DataLoader's workers.
@@ -286,14 +302,14 @@ class _Loop:
         """Steps count only once a vote has shown that every rank had its batches."""
         end, stop = self.state.step + count, 0
         while self.state.step < end and not stop:
-            state, infos, failure = self.state, [], None
+            state, infos, failure = twin(self.state), [], None
             length = min(votes.gap, end - state.step)
             for _ in range(length):
                 try:
                     self._batch = self._batch if failure else next(batches)
                 except Exception as error:  # The others wait in this step's collectives, so it must be taken.
                     failure = error
-                state, info = self.game.step(state, self._batch)
+                state, info = self._step(state, self._batch)
                 infos.append(info)
             stop, failed = votes.take(length, signals.received, failure is not None)
             if not failed:
@@ -351,6 +367,14 @@ class _Loop:
             self.folder.add(logged, row, self.log_every, self.window.totals)
         losses = (f"{name}={value:.3g}" for name, value in means.items() if name.endswith("loss"))
         self.bar.set_postfix_str(" ".join(losses).replace("/loss", ""), refresh=False)
+
+
+def _stepper(game: Game, state: State) -> Callable[[State, Batch], tuple[State, Info]]:
+    """A `step` of the user's own may not take `donate`, or may look at the old state afterwards."""
+    is_plain = getattr(game.step, "__func__", None) is _GAME_STEP
+    if is_plain and donation.size_of(packed(state)[0]) >= donation.WORTHWHILE:
+        return functools.partial(game.step, donate=True)
+    return game.step
 
 
 def _rows(batch: Batch) -> int:

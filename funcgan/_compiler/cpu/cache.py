@@ -61,7 +61,13 @@ def _load(entry: Path) -> tuple[Kernel, Wiring]:
     assert spec is not None
     run = importlib.util.module_from_spec(spec).inductor_entry_cpp
     give, take = _aoti.unsafe_alloc_void_ptrs_from_tensors, _aoti.alloc_tensors_by_stealing_from_void_ptrs
-    return (lambda inputs: take(run(give(inputs)))), Wiring(*stored["wiring"])
+
+    def kernel(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        handles = give(inputs)
+        inputs.clear()  # The library drops each handle after its last use.
+        return take(run(handles))
+
+    return kernel, Wiring(*stored["wiring"])
 
 
 def _checksum(library: bytes, wiring: object) -> str:

@@ -1,0 +1,44 @@
+"""Has Inductor write a state one large tensor at a time, and drop the old one before it starts the next.
+
+Left alone it puts all of an optimiser's loops into one kernel, which needs both states whole. The arithmetic
+is the same either way.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch._inductor import memory
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.virtualized import V
+
+from funcgan._compiler import handover
+from funcgan._modules.torch_patches import replaced
+
+
+def _large_reads(node: Any) -> set[str]:
+    return {read.name for read in node.read_writes.reads if read.numbytes_hint() >= handover.LARGE}
+
+
+def _reads_a_large_input(node: Any) -> bool:
+    return not _large_reads(node).isdisjoint(V.graph.graph_inputs)
+
+
+def early() -> AbstractContextManager[None]:
+    is_full, can_join = CppScheduling.ready_to_flush, CppScheduling.can_fuse_horizontal
+
+    def ends_kernel(self: Any) -> bool:
+        return is_full(self) or any(map(_reads_a_large_input, self.kernel_group.scheduled_nodes))
+
+    def shares_loop(self: Any, one: Any, other: Any) -> bool:
+        """Weights of one shape would, for the sake of reading the learning rate once."""
+        apart = _large_reads(one).isdisjoint(_large_reads(other))
+        return not (apart and _reads_a_large_input(one) and _reads_a_large_input(other)) and can_join(
+            self, one, other
+        )
+
+    return replaced(
+        (CppScheduling, "ready_to_flush", ends_kernel),
+        (CppScheduling, "can_fuse_horizontal", shares_loop),
+        # Its search for the order with the lowest peak takes the inputs to be held by the caller.
+        (memory, "is_nonfreeable_buffers", lambda read: False),
+    )

@@ -1,0 +1,36 @@
+"""A graph's checks of values on their own, so that a bad label is found before the inputs are given up."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from funcgan import _collectives
+from funcgan._compiler import trace, value_checks
+from funcgan._compiler.passes import tidy
+from funcgan._compiler.passes.editing import is_random
+
+_COSTLY = re.compile(r"aten\.\w*(mm|convolution|attention|cdist)")
+
+
+class Precheck(NamedTuple):
+    module: fx.GraphModule  # From all the traced graph's inputs to whether they are valid.
+    reads: set[int]
+
+
+def of(traced: fx.GraphModule, inputs: Sequence[Tensor]) -> Precheck | None:
+    """`None` if a check is of what a net computes, or of anything else that must not be done twice."""
+    module = trace.functionalize(traced, inputs, None)
+    if not value_checks.add(module):
+        return None
+    tidy.run(module)
+    output: Any = module.graph.output_node()
+    output.args = (output.args[0][-1],)
+    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    for node in module.graph.nodes:
+        if _COSTLY.match(str(node.target)) or is_random(node) or _collectives.is_collective(node.target):
+            return None
+    module.recompile()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return Precheck(module, {index for index, node in enumerate(placeholders) if node.users})
