@@ -9,9 +9,10 @@ import torch
 import typer
 
 from funcgan import _checks, _files, metrics
-from funcgan.cli import _recipes, _sampling, _scripts, _tables
+from funcgan.cli import _recipes, _sampling, _scripts, _tables, _translating, _translation_runs
 from funcgan.cli._command import invoke, new_app
 from funcgan.cli._trained import Trained
+from funcgan.cli._translation_runs import Direction
 from funcgan.errors import InputError
 from funcgan.training import _export, _pictures
 
@@ -53,6 +54,14 @@ def sample(
         Path | None,
         typer.Option(help="A .png, .csv or .npy file, or a folder for single images. By default in RUN."),
     ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="Pictures to translate: a file, a folder or a zip.")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="For cyclegan, translate from B to A.")] = False,
+    rescale: Annotated[bool, typer.Option(help="Scale inputs as the training pictures were.")] = True,
+    side_by_side: Annotated[
+        bool | None, typer.Option(help="Whether inputs hold two pictures. By default as in training.")
+    ] = None,
     fix: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Give every new row this category.")
     ] = None,
@@ -71,8 +80,20 @@ def sample(
     snapshot: Snapshot = None,
     script: Script = None,
 ) -> None:
-    """Write new samples. A table's come in its own units."""
-    trained = Trained(run, device, snapshot, script)
+    """Write new samples. A table's come in its own units. With --input, translate each picture."""
+    trained = Trained(run, device, snapshot, script, "inverse" if reverse else "generator")
+    if trained.takes_input:
+        way = Direction(trained, seed)
+        if source is None:
+            raise InputError(f"The generator in {run} takes a picture. Give some with --input.")
+        if count or fix or label is not None or truncation != 1 or interpolate:
+            raise InputError(
+                "--count, --fix, --class, --truncation and --interpolate do not go with --input."
+            )
+        out = out or trained.folder / ("translated_back" if reverse else "translated")
+        return _translating.translate_files(way, source.expanduser(), out.expanduser(), rescale, side_by_side)
+    if source or not rescale or side_by_side is not None:
+        raise InputError(f"The generator in {run} starts from noise. Leave out --input and its options.")
     if _tables.is_table(trained, fix=fix):
         if label is not None or truncation != 1 or interpolate:
             raise InputError("--class, --truncation and --interpolate are not for tabular runs. See --fix.")
@@ -100,7 +121,8 @@ def evaluate(
         ),
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help="For tabular, a column to predict from the others.")
+        str | None,
+        typer.Option(help="For tabular, a column to predict. For a translator, B's folder if --data is A's."),
     ] = None,
     features: Annotated[
         str, typer.Option(help="What to compare in: default, dinov2, inception (for FID), or FILE.py[:NAME].")
@@ -112,6 +134,9 @@ def evaluate(
 ) -> None:
     """Compare samples with real data: its test split, if it has one. Prints and writes evaluation.json."""
     trained = Trained(run, device, snapshot, script)
+    if trained.takes_input:
+        extractor = _extractor(features, trained.device)
+        return _translation_runs.evaluate(trained, data, target, count or 10_000, seed, extractor)
     if _tables.is_table(trained, target=target):
         return _tables.evaluate(trained, data, count, target, seed)
     real, kind = trained.real(data)
@@ -129,17 +154,28 @@ def export(
     run: RunFolder,
     out: Annotated[Path | None, typer.Option(help="A folder. By default RUN/export.")] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Write generator.onnx too.")] = False,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="An example picture. By default one shaped as in training.")
+    ] = None,
     snapshot: Snapshot = None,
     script: Script = None,
 ) -> None:
     """Write the generator as a state dict and as a torch.export program."""
     trained = Trained(run, "cpu", snapshot, script)
     out = out or trained.folder / "export"
-    facts = {"step": trained.step, "ema": trained.ema, "net": trained.spec, "data": trained.data}
-    _export.write(trained.module(), trained.latents, out, facts, trained.selector, onnx=onnx)
-    print(
-        f"Wrote generator.safetensors, generator.pt2{', generator.onnx' * onnx} and generator.json to {out}"
-    )
+    if source and not trained.takes_input:
+        raise InputError(f"The generator in {run} starts from noise. Leave out --input.")
+
+    def write(net: Trained) -> None:
+        takes = _translating.example(Direction(net), source) if net.takes_input else net.latents
+        facts = {"step": net.step, "ema": net.ema, "net": net.spec, "data": net.data}
+        _export.write(net.module(), takes, out / net.name, facts, net.selector, onnx=onnx)
+        files = [f"{net.name}.{ending}" for ending in ("safetensors", "pt2", *["onnx"] * onnx)]
+        print(f"Wrote {', '.join(files)} and {net.name}.json to {out}")
+
+    write(trained)
+    if trained.takes_input and "inverse" in trained.nets:
+        write(trained.inverse())
 
 
 def _extractor(features: str, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor] | None:

@@ -56,7 +56,7 @@ class Flags:
     size: Annotated[str | None, _data_flag("Resize images to a side, or to HEIGHTxWIDTH.")] = None
     channels: Annotated[int | None, _data_flag("1, 3 or 4.")] = None
     label: Annotated[str | None, _data_flag("A table's label column, by name or index from 0.")] = None
-    split: Annotated[str | None, _data_flag("train or test, where the data has both.")] = None
+    split: Annotated[str | None, _data_flag("train, val or test, where the data has splits.")] = None
     skip_unreadable: Annotated[bool, _data_flag("Leave out unreadable images.", "--skip-unreadable")] = False
     layout: Annotated[str | None, _data_flag("An array's axes: NCHW, NHWC or NHW.")] = None
     value_range: Annotated[tuple[float, float] | None, _data_flag("The values of black and white.")] = None

@@ -7,7 +7,10 @@ from pathlib import Path
 from funcgan import _checks
 from funcgan.cli import _scripts
 
-RECIPES = ("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann", "tabular")
+RECIPES = (
+    *("wgan-gp", "gan", "r3gan", "stylegan2", "unrolled-gan", "cluster-gan", "adda", "dann", "tabular"),
+    *("pix2pix", "cyclegan"),
+)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

@@ -10,14 +10,16 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from funcgan import Game, State, _files, distributed, training
+from funcgan._engine.game import runner_of
 from funcgan._files import JsonObject
 from funcgan.cli import _scoring
 from funcgan.cli._flags import Flags, load_options
 from funcgan.cli._recall import Recalled, location, remembered
-from funcgan.data import Images, Records, Table, load
+from funcgan.data import Domains, Images, Records, Table, load
 from funcgan.data._load import as_begun
 from funcgan.data._options import Options
 from funcgan.errors import InputError
+from funcgan.nets import _spec
 from funcgan.recipes._options import GameOptions
 from funcgan.training import _checkpoint, _processes
 from funcgan.training._feed import Data
@@ -43,6 +45,7 @@ class Run(Flags):
         self.device = distributed.init(self.device)
         self.horizon = self._recalled.horizon if self._recalled else self.steps
         self._loaded: dict[str, JsonObject] = {}
+        self._domains: JsonObject | None = None
         torch.manual_seed(self.seed % 2**64)
 
     @property
@@ -72,8 +75,30 @@ class Run(Flags):
         path, options = self.data if path is None else path, load_options(self) | overrides
         data = as_begun(load(path, **options), self._recalled.fingerprints if self._recalled else ())
         if isinstance(path, str | os.PathLike):
-            self._loaded[data.describe()["fingerprint"]] = {"path": location(path), "options": options}
+            origin = {"path": location(path), "options": options}
+            origin |= {"original": data.original._asdict()} if isinstance(data, Images) else {}
+            self._loaded[data.describe()["fingerprint"]] = origin
         return data
+
+    def domains(self, target: str | None = None, **options: Any) -> Domains:
+        """`funcgan.data.Domains` of `--data`, under the data flags.
+
+        Args:
+            target: B's own folder, if `--data` holds A alone.
+            **options: `reverse`, `side_by_side` and `skip_unpaired`.
+        """
+        given = {name: value for name, value in load_options(self).items() if value is not None}
+        if given.pop("split", None):
+            raise InputError("This recipe trains on the train split, and scores another. Leave out --split.")
+        Options(**given).check_for("image files")
+        domains = Domains(self.data, target, **given, **options)
+        found = target and location(target)
+        self._domains = {"path": location(self.data), "target": found, "options": given | options}
+        # Like --data, a flag that names it is remembered from any folder, and compared by its content.
+        for name in [name for name, value in self._settings.items() if target and value == target]:
+            self._flags[name] = found
+            self._settings = {key: value for key, value in self._settings.items() if key != name}
+        return domains
 
     def records(self, kinds: Mapping[str, str] | None = None, *, holdout: float = 0.0) -> Records:
         """`funcgan.data.Records` of `--data`, under the data flags.
@@ -127,8 +152,11 @@ class Run(Flags):
         if self.score_every and game.latents is not None:
             callbacks = [_scoring.scorer(game, data, self.score_every, self.log_every), *callbacks]
         elif self.score_every and stage is None:
-            raise InputError("--score-every scores a generator, and this script has none. Leave it out.")
+            raise InputError(
+                "--score-every scores samples from noise, and this script makes none. Leave it out."
+            )
         shared = {"seed": self.seed, "batch_size": self.batch_size, "init_from": self.init_from}
+        inverse = runner_of(game).spec.nets.get("inverse")
         state = training.fit(
             game,
             state,
@@ -144,6 +172,8 @@ class Run(Flags):
                 "loaded": self._loaded,
                 "flags": self._flags,
                 "data": location(self._flags["data"]),
+                **({"domains": self._domains} if self._domains else {}),
+                **({"inverse": _spec.describe(inverse.template)} if inverse else {}),
             },
             callbacks=callbacks,
             schedulers=schedulers,

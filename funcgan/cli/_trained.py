@@ -18,17 +18,27 @@ from funcgan.data._load import BUILT_IN, as_begun, earlier_reading
 from funcgan.errors import InputError
 from funcgan.nets import _spec
 from funcgan.training import _checkpoint, _folder
+from funcgan.training._translator import Translator
 
 _CHUNK_ELEMENTS = 1 << 20
 _PLAIN = Choice()
 
 
 class Trained:
-    """`script` rebuilds a generator of the user's own, as `_scripts.made_by` takes it."""
+    """`script` rebuilds a generator of the user's own, as `_scripts.made_by` takes it.
+
+    `name` is "generator", or "inverse" for a run that translates both ways.
+    """
 
     def __init__(
-        self, path: Path, device: str = "cpu", snapshot: str | None = None, script: str | None = None
+        self,
+        path: Path,
+        device: str = "cpu",
+        snapshot: str | None = None,
+        script: str | None = None,
+        name: str = "generator",
     ) -> None:
+        self._arguments = path, device, snapshot, script
         checkpoint = _checkpoint.read(_checkpoint.locate(path, snapshot))
         run = checkpoint.run
         if run is None:
@@ -36,36 +46,67 @@ class Trained:
                 f"{path} was not written by fit, and has no record of its latents. In Python, make the game, "
                 "then use funcgan.load_checkpoint and game.sample or funcgan.export."
             )
-        if run["game"]["latents"] is None:
+        self.record, self.name = run, name
+        self.nets = {key.partition("/")[0] for key in checkpoint.under("params/")}
+        if "generator" not in self.nets:
             raise InputError(
-                f"The run in {path} has no generator, or its game had no latents=. Get its nets in Python, "
-                "with funcgan.load_checkpoint and game.module."
+                f"The run in {path} has no generator. Get its nets in Python, with funcgan.load_checkpoint "
+                "and game.module."
             )
-        if script is None and run["generator"] is None:
+        if name not in self.nets:
             raise InputError(
-                f"The generator in {path} cannot be rebuilt from the folder: it is not an unaltered net of "
-                "funcgan.nets. Give --script FILE.py:NAME, with the name of its class or of a function that "
+                f"The run in {path} has no net for the other direction, as a cyclegan run has. Leave out "
+                "--reverse, or train pix2pix with --reverse."
+            )
+        self.spec, self.ema = run.get(name, run["notes"].get(name)), name in run["game"]["ema"]
+        if script is None and self.spec is None:
+            cause = "it is not an unaltered net of funcgan.nets"
+            cause = cause if name in run or name in run["notes"] else "only funcgan train records that net"
+            raise InputError(
+                f"The {name} in {path} cannot be rebuilt from the folder: {cause}. "
+                "Give --script FILE.py:NAME, with the name of its class or of a function that "
                 "makes it. In Python, use funcgan.load_checkpoint and funcgan.export(game, state, folder)."
             )
         self.folder, self.step = _checkpoint.folder_of(checkpoint.path), checkpoint.step
         self.device = distributed.init(device)
-        self.latents, self.data = Latents(**run["game"]["latents"]), _folder.imitated_data(run)
-        self.spec, self.ema = run["generator"], "generator" in run["game"]["ema"]
+        self.takes_input, self.data = run["game"]["latents"] is None, _folder.imitated_data(run)
+        if name == "inverse" and run["data"]:
+            self.data = run["data"][-1]["source"]
         self.origin = run["notes"].get("loaded", {}).get(self.data.get("fingerprint"))
-        where = "ema/generator/{}/" if self.ema else "{}/generator/"
+        where = f"ema/{name}/{{}}/" if self.ema else f"{{}}/{name}/"
         self._dtype = next(iter(checkpoint.under(where.format("params")).values())).dtype
-        module = _scripts.made_by(script, "generator", run["settings"]) if script else _spec.build(self.spec)
+        module = _scripts.made_by(script, name, run["settings"]) if script else _spec.build(self.spec)
         if not isinstance(module, nn.Module):
-            raise InputError(f"{script} gave a {type(module).__name__}. Make it return the generator.")
-        self._net = Net(module.to(self.device, self._dtype), "generator")
+            raise InputError(f"{script} gave a {type(module).__name__}. Make it return the {name}.")
+        self._net = Net(module.to(self.device, self._dtype), name)
         self.selector = self._net.selector
         params, buffers = self._net.init()
         self._params = checkpoint.restore(params, where.format("params"))
         self._buffers = checkpoint.restore(buffers, where.format("buffers"))
         if self.ema:
             self._params, self._buffers = averages.settled(
-                self._net, self._params, self._buffers, self.latents
+                self._net, self._params, self._buffers, None if self.takes_input else self.latents
             )
+
+    @property
+    def latents(self) -> Latents:
+        return Latents(**self.record["game"]["latents"])
+
+    def inverse(self) -> "Trained":
+        return Trained(*self._arguments, name="inverse")
+
+    def translator(self, seed: int = 0) -> Translator:
+        return Translator(self._net, self._params, self._buffers, seed)
+
+    def input_channels(self) -> int:
+        """Those of the first convolution, for a run with no record of its data."""
+        first = next((layer for layer in self._net.template.modules() if isinstance(layer, nn.Conv2d)), None)
+        if first is None or first.in_channels not in (1, 3, 4):
+            raise InputError(
+                f"The run in {self.folder} had no latents=, and has no record of pictures that its generator "
+                "takes. Get its nets in Python, with funcgan.load_checkpoint and game.module."
+            )
+        return first.in_channels
 
     def module(self) -> nn.Module:
         return self._net.module(self._params, self._buffers)

@@ -62,6 +62,11 @@ class Domains:
         ]
         self.splits = tuple(split for split in own[0] if split in own[1])
 
+    @property
+    def held_out(self) -> str:
+        """The split to watch in training: "val", or else "test", or with neither "train"."""
+        return next((split for split in ("val", "test") if split in self.splits), "train")
+
     def paired(self, split: str = "train") -> Pairs:
         """Inputs and targets, matched by file name whatever the extension. Arrays are matched by position.
 

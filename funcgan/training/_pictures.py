@@ -30,6 +30,7 @@ Description = JsonObject  # From `describe()` of the training data; empty if the
 _GREY, _BLUE = "#b4b4b4", "#1764c0"
 _MAX_HISTOGRAMS = 25
 _TILE = 64  # Smaller images are enlarged up to this side.
+_LARGEST_TILE = 256
 
 
 def is_images(samples: Tensor) -> bool:
@@ -60,6 +61,20 @@ def samples_picture(samples: Tensor, real: Tensor | None, data: Description, col
         return sheet({f"{names[1]} against {names[0]}{legend}": partial(_scatter, sets)}, (560, 526))
     shown = enumerate(names[:_MAX_HISTOGRAMS])
     return sheet({name + legend: partial(_histogram, sets, index) for index, name in shown}, (300, 180))
+
+
+def rows_picture(rows: Sequence[Tensor]) -> bytes:
+    """Each (N, C, H, W) batch as a row. They may differ in all four."""
+    height, width = max(row.shape[2:] for row in rows)
+    longest = max(height, width)
+    zoom = max(1, _TILE // longest) if longest <= _LARGEST_TILE else _LARGEST_TILE / longest
+    width, height = max(1, round(width * zoom)), max(1, round(height * zoom))
+    page = Image.new("RGB", (max(map(len, rows)) * (width + 2), len(rows) * (height + 2)), "grey")
+    for top, row in enumerate(rows):
+        for left, image in enumerate(row):
+            tile = picture(image).resize((width, height), Image.Resampling.BOX).convert("RGBA")
+            page.paste(tile, (left * (width + 2) + 1, top * (height + 2) + 1), tile)
+    return png(page)
 
 
 def write_samples(
