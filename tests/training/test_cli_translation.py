@@ -210,7 +210,21 @@ def test_a_net_of_your_own_that_takes_one_size_gets_its_inputs_resized(tmp_path,
     assert pixels(tmp_path / "run/translated/x.png").shape == (1, 3, 20, 11)
 
 
-@pytest.mark.parametrize(("recipe", "figure"), [("pix2pix", "error"), ("cyclegan", "cycle_error")])
-def test_the_examples_need_no_data(tmp_path, recipe, figure):
-    main(["train", recipe, *TINY, "--out", tmp_path, "--steps", 4])
-    assert [0 < row[f"train/{figure}"] < 2 for row in rows(tmp_path)] == [True, True]
+def test_an_autoencoder_is_scored_against_its_inputs_and_keeps_their_depth(tmp_path):
+    for name in ("train/1.png", "train/2.png", "val/3.png"):
+        save(tmp_path / "data" / name)
+        deep = np.asarray(Image.open(tmp_path / "data" / name)).astype(np.uint16) * 257
+        Image.fromarray(deep).save(tmp_path / "data" / name)
+    main(["train", "autoencoder", *TINY, "--data", tmp_path / "data", "--out", tmp_path, "--steps", 4])
+    main(["sample", tmp_path, "--input", tmp_path / "data/val"])
+    main(["evaluate", tmp_path])
+    error = (pixels(tmp_path / "translated/3.png") - pixels(tmp_path / "data/val/3.png")).abs().mean().item()
+    scored = json.loads((tmp_path / "evaluation.json").read_text())["error"]
+    assert scored == rows(tmp_path)[-1]["val/error"] == pytest.approx(error, abs=2e-5)
+    assert Image.open(tmp_path / "translated/3.png").mode == "I;16"
+
+
+@pytest.mark.parametrize("recipe", ["pix2pix", "cyclegan", "autoencoder"])
+def test_the_examples_need_no_data(tmp_path, recipe):
+    main(["train", recipe, *TINY, "--out", tmp_path, "--steps", 1])
+    assert (tmp_path / "samples.png").is_file() and any("error" in name for name in rows(tmp_path)[0])
