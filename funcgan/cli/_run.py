@@ -183,7 +183,9 @@ class Run(Flags):
             tensorboard=self.tensorboard,
         )
         if self.is_first:
-            print(f"Step {state.step} is in {out}")
+            latest = _files.read_json(out / SUMMARY).items()
+            errors = [f"{k} {v:.4g}" for k, v in latest if k.endswith("error") and isinstance(v, float)]
+            print(f"Step {state.step} is in {out}" + f", with {' and '.join(errors)}" * bool(errors))
         return state
 
     def summarize(self, **figures: object) -> None:

@@ -1,7 +1,6 @@
 """`funcgan sample --input`: a picture for each input, under the input's name."""
 
 import io
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from funcgan.errors import InputError
 from funcgan.training import _pictures
 from funcgan.training._translator import ratio, scaled
 
-_FAITHFUL: dict[str, _files.JsonObject] = {
+_FAITHFUL: dict[str | None, _files.JsonObject] = {
     "JPEG": {"quality": 100, "subsampling": 0},
     "WEBP": {"lossless": True},
     "AVIF": {"quality": 100},
@@ -33,9 +32,13 @@ _DEEP_FORMATS = ("PNG", "TIFF")
 def translate_files(way: Direction, source: Path, out: Path, rescale: bool, halves: bool | None) -> None:
     """`halves` is whether files hold two pictures side by side. With None, those shaped as in training do."""
     root, entries = _inputs_at(source)
-    one_file = {source.suffix.lower(), out.suffix.lower()} <= _image_files.SUFFIXES and source.is_file()
+    one_file = out.suffix.lower() in {*_image_files.SUFFIXES, ".npy", ".csv"} and not out.is_dir()
+    if one_file and (len(entries) > 1 or not _format(out)):
+        raise InputError(
+            f"Cannot write translations as {out}. For --out give a folder, or for one picture a .png file."
+        )
     places = [out] if one_file else [_place(out, entry) for entry in entries]
-    _refuse_overwriting(places, [root / entry.name for entry in entries], way.data_paths)
+    _refuse_overwriting(places, [root / entry.name for entry in entries], way)
     unreadable, notes = [], set[str]()
     with _load.reading(source), _image_files.opened(root) as read:
         for entry, place in tqdm(list(zip(entries, places, strict=True)), leave=False, delay=1, disable=None):
@@ -161,8 +164,6 @@ def _place(out: Path, entry: Entry) -> Path:
 
 def _encoded(pages: list[Tensor], place: Path, deep: bool) -> bytes:
     kind = _format(place)
-    if kind is None:
-        raise InputError(f"Pillow cannot write {place}. For --out give a .png file, or a folder.")
 
     def pictures() -> Iterator[Image.Image]:
         for page in pages:
@@ -179,16 +180,17 @@ def _encoded(pages: list[Tensor], place: Path, deep: bool) -> bytes:
     return buffer.getvalue()
 
 
-def _refuse_overwriting(places: list[Path], inputs: list[Path], data: list[Path]) -> None:
+def _refuse_overwriting(places: list[Path], inputs: list[Path], way: Direction) -> None:
     """Translations have their targets' names too, so the run's own data is as much at risk as the inputs."""
-    taken = [place for place in places if place.exists()]
-    files = {(stat.st_dev, stat.st_ino) for stat in (os.stat(path) for path in inputs if path.exists())}
-    for place in taken:
-        stat = place.stat()
-        is_input = (stat.st_dev, stat.st_ino) in files
-        ways_there = (place.resolve(), place.parent.resolve(), place.absolute())
-        if is_input or any(way.is_relative_to(folder) for way in ways_there for folder in data):
-            raise InputError(
-                f"{place} is {'an input' if is_input else 'among the data of the run'}, and would be "
-                "overwritten. For --out give another folder."
-            )
+    files = {(stat.st_dev, stat.st_ino) for stat in (path.stat() for path in inputs if path.exists())}
+    for place in places:
+        if place.exists() and (place.stat().st_dev, place.stat().st_ino) in files:
+            raise InputError(f"{place} is an input, and would be overwritten. For --out give another folder.")
+    run = way.trained.folder.resolve()
+    for folder in {place.parent.resolve() for place in places if place.parent.exists()}:
+        for data in way.data_paths:
+            if folder.is_relative_to(data) and not (data in run.parents and folder.is_relative_to(run)):
+                raise InputError(
+                    f"{folder} is part of the run's data, where pictures would be overwritten or mixed in. "
+                    "For --out give another folder."
+                )

@@ -120,6 +120,8 @@ def test_neither_inputs_nor_the_runs_targets_are_overwritten(run, tmp_path, caps
         assert "would be overwritten" in refused(
             capsys, "sample", run, "--input", tmp_path / "in", "--out", out
         )
+    many = ("--input", run.parent / "data")
+    assert "give a folder" in refused(capsys, "sample", run, *many, "--out", tmp_path / "all.png")
     assert before == (contents(tmp_path), contents(run.parent / "data"))
     main(["sample", run, "--input", tmp_path / "up.zip", "--out", tmp_path / "new"])
     assert (tmp_path / "new/x/y.bmp").is_file()
