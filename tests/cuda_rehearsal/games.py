@@ -110,24 +110,23 @@ def tabular(**options):
     return fg.recipes.tabular(records, width=4, **options), records.batch(range(8))
 
 
-def pictures():
-    return torch.rand(2, 1, 6, 6) * 2 - 1
+def linear(inputs, outputs):
+    return nn.Linear(inputs, outputs, bias=False)
 
 
 def pix2pix(**options):
-    nets = fg.nets.UNet(1, 1, width=2, depth=2, dropout=0.2), nn.Conv2d(2, 1, 3)
-    return fg.recipes.pix2pix(*nets, **options), (pictures(), pictures())
+    generator = nn.Sequential(nn.Dropout(0.2), linear(2, 2))
+    return fg.recipes.pix2pix(generator, linear(4, 1), **options), (points(), points())
 
 
 def cyclegan(**options):
-    nets = mlp([2, 3]), mlp([3, 2]), mlp([3, 1]), mlp([2, 1])
+    nets = linear(2, 3), linear(3, 2), linear(3, 1), linear(2, 1)
     game = fg.recipes.cyclegan(*nets, pool_shapes=((2,), (3,)), pool_size=5, **options)
     return game, (points(), torch.randn(8, 3))
 
 
 def autoencoder(**options):
-    nets = fg.nets.Autoencoder(1, 2, width=2, depth=1, codes=3), nn.Conv2d(1, 1, 3)
-    return fg.recipes.autoencoder(*nets, adaptive_layer="last.weight", **options), pictures()
+    return fg.recipes.autoencoder(linear(2, 2), linear(2, 1), adaptive_layer="weight", **options), points()
 
 
 FP32 = [
