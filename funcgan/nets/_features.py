@@ -1,4 +1,4 @@
-"""Any net's inner activations, for a perceptual loss or for feature matching."""
+"""Any net's inner activations, for a perceptual loss."""
 
 import functools
 from collections.abc import Sequence
