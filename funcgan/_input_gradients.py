@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgan import _transforms, tree
-from funcgan._modules import diagnostics
+from funcgan._modules import diagnostics, recomputation
 from funcgan._modules.attention import DifferentiableAttention
 from funcgan._modules.diagnostics import culprit
 from funcgan._modules.half import Fp32Statistics, widen
@@ -58,7 +58,11 @@ def opened(scope: Scope) -> Iterator[None]:
     token = _scope.set(scope)
     try:
         # On CUDA, backward passes would run on another thread, which has none of this one's context.
-        with DifferentiableAttention(), torch.autograd.set_multithreading_enabled(False):
+        with (
+            DifferentiableAttention(),
+            recomputation.taped(),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
         _scope.reset(token)

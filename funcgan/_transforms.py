@@ -53,6 +53,11 @@ def constant(tensor: Tensor) -> Tensor:
     return tensor.detach() if level is None else _functorch._unwrap_for_grad(tensor, level)  # noqa: SLF001
 
 
+def sharing_versions() -> Any:
+    """Within a dispatch mode, makes `detach` give a tensor that shows the writes to its source, as usual."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)  # noqa: SLF001
+
+
 def is_mapped(tensor: Tensor) -> bool:
     """Whether the innermost transform is a `vmap` over this tensor."""
     level = _functorch.maybe_get_level(tensor)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from funcgan import _transforms
 from funcgan._compiler import numbers, passes, trace, value_checks
 from funcgan._compiler.mapped_attention import MappedAttention
-from funcgan._compiler.passes import tidy
+from funcgan._compiler.passes import delay_replays, tidy
 from funcgan._compiler.passes.editing import is_random
 from funcgan._compiler.python_state import Effects
 from funcgan._packing import Packed, dense, pack, unpack
@@ -107,6 +107,7 @@ class Graph:
             module = _vectorize(module, inputs, self._axes(inputs))
             passes.run([tidy], module)
         passes.run(device_passes, module)
+        delay_replays.drop_marks(module)
         used, sources = _trim(module, self.trace.graph, self._shared)
         return module, Wiring(used, sources[:-1] if checks else sources, checks)
 

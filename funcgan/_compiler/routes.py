@@ -11,6 +11,7 @@ from funcgan._compiler import cuda_graphs, handover, passes
 from funcgan._compiler.graph import Graph, Wiring
 from funcgan._compiler.passes import (
     channels_last,
+    delay_replays,
     pointwise_convolutions,
     thin_convolutions,
     together,
@@ -24,8 +25,8 @@ Route = Callable[[Graph, Callable[[], None]], tuple[Kernel, Wiring]]
 # The releases with which the tests enter Inductor directly. On others, only public API is relied on.
 DIRECT_ENTRY = ("2.13", "2.14")
 PASSES: dict[str, tuple[passes.Pass, ...]] = {
-    "cpu": (weight_gradients, pointwise_convolutions, thin_convolutions, channels_last),
-    "cuda": (weight_gradients, together),
+    "cpu": (weight_gradients, pointwise_convolutions, thin_convolutions, channels_last, delay_replays),
+    "cuda": (weight_gradients, delay_replays, together),
 }
 
 

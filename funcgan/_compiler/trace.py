@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from funcgan._compiler import numbers, value_checks
+from funcgan._modules import recomputation
 from funcgan._modules.torch_patches import DispatchMode
 from funcgan.errors import CompileError
 
@@ -105,7 +106,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Trace:
     grad_enabled = torch.is_grad_enabled()
 
     def run(*flat: Tensor) -> Any:
-        with torch.set_grad_enabled(grad_enabled), _Unseen(read):
+        with torch.set_grad_enabled(grad_enabled), _Unseen(read), recomputation.marked():
             return function(*flat)
 
     table = get_decompositions([getattr(aten, name) for name in _UNDECLARED_WRITES])

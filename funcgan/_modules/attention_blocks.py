@@ -4,7 +4,6 @@ It is one opaque op, so a traced graph does not grow with the number of blocks, 
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,18 +17,29 @@ _SCORES_ELSEWHERE = 1 << 25
 _FEWEST_QUERIES = 64  # Or the products that sum over queries are too thin to be fast.
 
 
-def _blocks(shape: tuple[int, ...], scores: int) -> Iterator[tuple[slice, ...]]:
-    """Indices that tile the first three axes of `shape`, which is (batch, heads, queries, keys)."""
+_softmax_backward = torch.ops.aten._softmax_backward_data.default  # noqa: SLF001
+
+
+def _blocks(shape: tuple[int, ...], scores: int) -> list[list[slice]]:
+    """Slices that tile each of the first three axes of `shape`, which is (batch, heads, queries, keys)."""
     room, axes = max(_FEWEST_QUERIES, scores // shape[3]), []
     for size in reversed(shape[:3]):
         step = max(1, min(size, room))
         axes.append([slice(start, start + step) for start in range(0, size, step)])
         room //= max(1, size)
-    return itertools.product(*reversed(axes))
+    return axes[::-1]
 
 
-def _centred(values: Tensor, weights: Tensor) -> Tensor:
-    return values.sub_((values * weights).sum(-1, keepdim=True))
+def _weights(scores: Tensor, mask: Tensor | None, first_causal: int | None) -> Tensor:
+    """The softmax of a block. If it is causal, `first_causal` is the position of its first query."""
+    if first_causal is not None:
+        late = scores[..., first_causal:]
+        late += late.new_full(late.shape[1:], -torch.inf).triu_(1)
+    if mask is None:
+        return scores.softmax(-1)
+    scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
+    blind = scores.amax(-1, keepdim=True) == -torch.inf  # A query that sees no key gives zeros.
+    return scores.softmax(-1).masked_fill_(blind, 0)
 
 
 def _second_derivative(
@@ -50,37 +60,35 @@ def _second_derivative(
     With weights p = softmax(q kᵀ), that pass makes the scores' gradient s = p * centred(g vᵀ), then s k,
     sᵀ q and pᵀ g. Tensors are (batch, heads, length, width); keys and values may have fewer heads.
     """
-    given, heads = (gradient, query, key, value), query.shape[1]
+    given, shape = (gradient, query, key, value), (*query.shape[:3], key.shape[2])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    shape = (*query.shape[:3], key.shape[2])
-    by_query = [x.contiguous() for x in (widen(gradient), widen(query) * scale, widen(for_query) * scale)]
-    by_key = [widen(x).repeat_interleave(heads // x.shape[1], 1) for x in (key, for_key, value, for_value)]
-    results = [x.new_zeros(x.shape) for x in (*by_query[:2], *by_key[::2])]
-    for index in _blocks(shape, SCORES.get(query.device.type, _SCORES_ELSEWHERE) * _threads(query)):
-        seen = slice(index[2].stop if causal else None)
-        g, q, uq, dg, dq = (x[index].flatten(0, 1) for x in (*by_query, *results[:2]))
-        k, uk, v, uv, dk, dv = (x[index[0], index[1], seen].flatten(0, 1) for x in (*by_key, *results[2:]))
-        p = q @ k.mT
-        if causal:
-            late = p[..., index[2].start :]
-            late += late.new_full(late.shape[1:], -torch.inf).triu_(1)
-        if mask is None:
-            p = p.softmax(-1)
-        else:
-            part = mask.expand(shape)[index][..., seen].flatten(0, 1)
-            p = p.where(part, -torch.inf) if part.dtype == torch.bool else p.add_(part)
-            blind = p.amax(-1, keepdim=True) == -torch.inf  # A query that sees no key gives zeros.
-            p = p.softmax(-1).masked_fill_(blind, 0)
-        e = _centred(g @ v.mT, p)
-        w = _centred((uq @ k.mT).baddbmm_(q, uk.mT), p)  # The cotangent of s.
-        r = _centred((g @ uv.mT).addcmul_(w, e), p).mul_(p)  # That of the scores.
-        s, t = e.mul_(p), w.mul_(p)
-        dg.baddbmm_(p, uv).baddbmm_(t, v)
-        dq.baddbmm_(r, k, alpha=scale).baddbmm_(s, uk, alpha=scale)
-        dk.baddbmm_(r.mT, q).baddbmm_(s.mT, uq)
-        dv.baddbmm_(t.mT, g)
+    by_query = [widen(gradient), widen(query) * scale, widen(for_query) * scale]
+    by_key = [widen(x).repeat_interleave(shape[1] // x.shape[1], 1) for x in (key, for_key, value, for_value)]
+    # Products are fastest with the keys along the last axis, so their results are kept transposed.
+    results = [x.new_zeros(x.shape) for x in (*by_query[:2], by_key[0].mT, by_key[2].mT)]
+    *groups, runs = _blocks(shape, SCORES.get(query.device.type, _SCORES_ELSEWHERE) * _threads(query))
+    for group in itertools.product(*groups):
+        rows = [x[group].flatten(0, 1) for x in (*by_query, *results[:2])]
+        columns = [x[group].flatten(0, 1).mT.contiguous() for x in by_key]
+        columns += [x[group].flatten(0, 1) for x in results[2:]]
+        for run in runs:
+            g, q, uq, dg, dq = (x[:, run] for x in rows)
+            k, uk, v, uv, dk, dv = (x[..., : run.stop] for x in columns) if causal else columns
+            part = None if mask is None else mask.expand(shape)[*group, run, : k.shape[-1]].flatten(0, 1)
+            p = _weights(q.bmm(k), part, run.start if causal else None)
+            e = g.bmm(v)
+            e -= (p * e).sum(-1, keepdim=True)
+            t = _softmax_backward(uq.bmm(k).baddbmm_(q, uk), p, -1, p.dtype)
+            r = g.bmm(uv).mul_(p).addcmul_(t, e)
+            r.addcmul_(p, r.sum(-1, keepdim=True), value=-1)  # The cotangent of the scores.
+            s = e.mul_(p)
+            dg.baddbmm_(p, uv.mT).baddbmm_(t, v.mT)
+            dq.baddbmm_(r, k.mT, alpha=scale).baddbmm_(s, uk.mT, alpha=scale)
+            dk.baddbmm_(q.mT, r).baddbmm_(uq.mT, s)
+            dv.baddbmm_(g.mT, t)
+    results[2:] = [x.mT for x in results[2:]]
     return tuple(
-        total.unflatten(1, (x.shape[1], -1)).sum(2).to(x.dtype)
+        total.unflatten(1, (x.shape[1], -1)).sum(2).to(x.dtype).contiguous()
         for total, x in zip(results, given, strict=True)
     )
 

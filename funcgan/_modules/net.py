@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from funcgan import _packing, tree
-from funcgan._modules import diagnostics, layers, proofs, refusals
+from funcgan._modules import diagnostics, layers, proofs, recomputation, refusals
 from funcgan._modules.attention import DifferentiableAttention
 from funcgan._modules.copying import copy_and_tensors, private_copy, slots, submodules, unwrap
 from funcgan._modules.diagnostics import Caller
 from funcgan._modules.picking import Picked, Selector, pick, select
 from funcgan._modules.settings import Settings
-from funcgan._modules.torch_patches import no_recomputation
 from funcgan.errors import InputError
 
 Tensors = dict[str, Tensor]
@@ -116,7 +115,7 @@ class Net:
         inputs = tree.leaves((args, kwargs))
         older = {tensor.grad_fn for tensor in (*inputs, *params.values())}
         try:
-            with no_recomputation(), refusals.watching(self.template) as made:
+            with recomputation.taped(), refusals.watching(self.template) as made:
                 outputs = run(lambda net: _method(net, method)(*args, **kwargs))
             if made and not frozen:
                 self._refuse_new_parameters(caller, training)

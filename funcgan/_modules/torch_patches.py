@@ -1,6 +1,5 @@
 """Ways into torch: its dispatcher, and process-wide switches that several threads may hold at once."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,8 +7,13 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -18,11 +22,38 @@ class DispatchMode(TorchDispatchMode):
         return False  # The default imports Dynamo, which costs an eager run seconds.
 
 
+def is_active(kind: type[DispatchMode]) -> bool:
+    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
+
+
+def push_beneath(mode: DispatchMode) -> None:
+    """Starts `mode` under funcgan's other modes, so that it sees the ops that they run."""
+    if not isinstance(_get_current_dispatch_mode(), DispatchMode):
+        _push_mode(mode)
+        return
+    top = _pop_mode()
+    push_beneath(mode)
+    _push_mode(top)
+
+
+def remove(mode: DispatchMode) -> None:
+    if (top := _pop_mode()) is not mode:
+        remove(mode)
+        _push_mode(top)
+
+
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """All the arguments of a call of an ATen op, with its defaults."""
     declared = op._schema.arguments
     given = {item.name: value for item, value in zip(declared, args, strict=False)}
     return {item.name: item.default_value for item in declared} | given | dict(kwargs)
+
+
+def draws_noise(op: Any, args: Any, kwargs: Any) -> bool:
+    """Fused attention is tagged random even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    return named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
 class Shared:
@@ -68,37 +99,3 @@ plain_attention = Shared(lambda: sdpa_kernel(SDPBackend.MATH))
 plain_recurrence = Shared(
     lambda: replaced((torch.backends.cudnn, "enabled", False), (torch.backends.mkldnn, "enabled", False))
 )
-
-
-_reentrant = checkpoint.CheckpointFunction
-
-
-class _Reentrant(_reentrant):  # type: ignore[valid-type, misc]
-    @classmethod
-    def apply(cls, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        if no_recomputation.held_here():
-            return function(*args)
-        return _reentrant.apply(function, preserve_rng_state, *args)
-
-
-def _run_plainly(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-    if no_recomputation.held_here():
-        yield
-    else:
-        yield from original(*args, **kwargs)
-
-
-def _run_once() -> AbstractContextManager[None]:
-    """Makes a checkpointed block an ordinary call: rerun in backward, it would have no second derivative.
-
-    Should torch rename these, the rerun meets the stand-ins in `Net`'s private copy, and raises.
-    """
-    return replaced(
-        (checkpoint, "CheckpointFunction", _Reentrant),
-        *((checkpoint, n, functools.partial(_run_plainly, getattr(checkpoint, n))) for n in NON_REENTRANT),
-    )
-
-
-# From torch 2.14 there are two, and `checkpoint` calls the one whose name ends in _impl.
-NON_REENTRANT = [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_gen")]
-no_recomputation = Shared(_run_once)  # Affects only the threads that hold it.

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgan import Context, Game, Phase, Player, optim, penalties, random, tree
+from funcgan._modules import recomputation
 from funcgan._modules.draws import KeyedDraws
 from funcgan._modules.model import apply
 from funcgan._modules.net import Net
-from funcgan._modules.torch_patches import no_recomputation, plain_attention
+from funcgan._modules.torch_patches import plain_attention
 from funcgan.errors import FuncganWarning, InputError
 
 _STEPS, _RATE, _TOLERANCE = 2, 1e-3, 1e-7
@@ -112,7 +113,7 @@ def _plain_steps(model: Net, inputs: Inputs, key: Tensor) -> tuple[Any, Any]:
     optimizer = torch.optim.SGD(net.parameters(), _RATE)
     for _ in range(_STEPS):
         optimizer.zero_grad()
-        with plain_attention(), no_recomputation():
+        with plain_attention(), recomputation.ignored():
             _loss(lambda *args: model.picked(net(*args)), inputs, key, _plain_r1).backward()
         optimizer.step()
     return tree.map(Tensor.detach, (dict(net.named_parameters()), dict(net.named_buffers())))

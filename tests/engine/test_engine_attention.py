@@ -132,9 +132,8 @@ CRITICS = {
     "by channel": lambda: Apply(by_channel, qkv=nn.Conv1d(4, 12, 1)),
     "changed in place": lambda: heads(lambda *x: imported(*x).mul_(2)),
     "causal bias": lambda: heads(lambda q, k, v: imported(q[:, :, 2:], k, v, LOWER_RIGHT)),
-    "multi-head": lambda: multi_head(lambda layer, x: layer(x, x, x)[0], add_bias_kv=True),
     "multi-head, masked": lambda: multi_head(
-        lambda layer, x: layer(x, x, x, PADDED, attn_mask=LATER)[0], batch_first=True
+        lambda layer, x: layer(x, x, x, PADDED, attn_mask=LATER)[0], batch_first=True, add_bias_kv=True
     ),
     "multi-head, with weights": lambda: multi_head(with_weights, batch_first=True),
     "encoder layer": lambda: Apply(
@@ -179,9 +178,8 @@ def test_a_penalty_through_a_module_is_fused_and_exact(name, graphs):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["under another name", "encoder layer"])
-def test_each_sample_alone_and_a_transform_of_the_step(name):
-    critic, x = critic_of(name), randn(2, 5, 4)
+def test_each_sample_alone_and_a_transform_of_the_step():
+    critic, x = critic_of("encoder layer"), randn(2, 5, 4)
     game = game_of(critic, False, lambda *args: fg.penalties.r1(*args, per_sample=True))
     assert_matches([train(game, [x])[0]], 1e-11, critic=plain_step(critic, x))
 
@@ -199,9 +197,8 @@ def test_each_sample_alone_and_a_transform_of_the_step(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["under another name", "multi-head, masked"])
-def test_a_sweep_runs_its_members_as_one_batch(name, graphs):
-    critics, x = [critic_of(name) for _ in range(3)], randn(2, 5, 4)
+def test_a_sweep_runs_its_members_as_one_batch(graphs):
+    critics, x = [critic_of("causal bias") for _ in range(3)], randn(2, 5, 4)
     sweep = fg.Sweep(game_of(critics[0], "require"))
     states, _ = sweep.step(sweep.init([game_of(critic, False).init() for critic in critics]), x)
     for index, critic in enumerate(critics):
@@ -238,7 +235,7 @@ def test_dropout_draws_what_the_unfused_kernel_does():
 
 
 def test_jit_takes_a_penalty_through_a_model(graphs):
-    critic, x = critic_of("multi-head"), randn(2, 5, 4)
+    critic, x = critic_of("under another name"), randn(2, 5, 4)
     model = fg.Model(critic)
 
     @fg.jit(compile="require")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcgan as fg
-from funcgan._modules import proofs, torch_patches
+from funcgan._modules import proofs, recomputation
 from funcgan.errors import FuncganError, FuncganWarning, InputError
 from funcgan.testing import assert_trees_close
 
@@ -183,7 +183,7 @@ def test_an_optimiser_that_is_only_held_and_a_layer_that_is_not_kept_are_taken()
 
 
 def test_a_renamed_checkpoint_function_fails_loudly(monkeypatch):
-    monkeypatch.setattr(torch_patches, "NON_REENTRANT", [])
+    monkeypatch.setattr(recomputation, "NON_REENTRANT", [])
     with pytest.raises(InputError, match=r"'block\.0\.\w+' after its call has returned"):
         train(game_of(mlp(3, 3), INGREDIENTS["checkpointed"]().double(), False), randn(1, 4, 3))
 

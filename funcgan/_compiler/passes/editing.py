@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from funcgan._modules.torch_patches import named_arguments
+from funcgan._modules.torch_patches import draws_noise
 
 aten = torch.ops.aten
 
@@ -24,10 +24,8 @@ def is_call(node: Any, *targets: Any) -> bool:
 
 
 def is_random(node: Any) -> bool:
-    """Whether it draws from torch's global generator. Fused attention is tagged so even without dropout."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    return named_arguments(node.target, node.args, node.kwargs).get("dropout_p") != 0
+    """Whether it draws from torch's global generator."""
+    return draws_noise(node.target, node.args, node.kwargs)
 
 
 def is_attention(target: Any) -> bool:
