@@ -1,7 +1,8 @@
 """The loops that an expert would write in plain PyTorch: the baseline of every speed figure.
 
-They use `autograd.grad` for penalties, fused Adam, fakes under `no_grad`, gradients for one player only, and
-no `.item()`. Under fp16 they use `GradScaler`.
+They use `autograd.grad` for penalties, fused Adam and fused attention, one generator pass for both updates
+where the method allows, a frozen critic in the generator's update, and no `.item()`. Under fp16 they use
+`GradScaler`. With `partly_compiled`, `torch.compile` gets every pass but a penalty's, which it refuses.
 """
 
 import copy
@@ -39,8 +40,6 @@ class _Loop:
 
 
 class WganLoop(_Loop):
-    """With `partly_compiled`, `torch.compile` gets every pass but the penalty's, which it refuses."""
-
     def __init__(
         self,
         generator: nn.Module,
@@ -84,6 +83,61 @@ class WganLoop(_Loop):
         self.steps += 1
         if self.steps % N_CRITIC == 0:
             self.generator_update(real)
+
+
+class HingeLoop(_Loop):
+    """One update of each, on the same fakes. The critic may have R1, and the generator a `distance`."""
+
+    def __init__(
+        self,
+        generator: nn.Module,
+        critic: nn.Module,
+        latent_shape: tuple[int, ...],
+        precision: str = "fp32",
+        partly_compiled: bool = False,
+        *,
+        r1: bool,
+        distance: Callable[[Tensor, Tensor], Tensor] | None,
+    ) -> None:
+        super().__init__(generator, critic, latent_shape, precision)
+        self.generator_optimizer, self.critic_optimizer = (
+            torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999), fused=True) for net in (generator, critic)
+        )
+        self.r1, self.paired = r1, distance is not None
+
+        def fooling(fake: Tensor, real: Tensor) -> Tensor:
+            return -critic(fake).mean() + (10 * distance(fake, real) if distance else 0)
+
+        def fake_hinge(fake: Tensor) -> Tensor:
+            return F.relu(1 + critic(fake)).mean()
+
+        wrap: Callable[..., Any] = torch.compile if partly_compiled else lambda function, **_: function
+        self.generate = wrap(lambda inputs: generator(inputs), dynamic=False)
+        self.fooling = wrap(fooling, dynamic=False)
+        self.fake_hinge = wrap(fake_hinge, dynamic=False)
+        self.hinge = wrap(
+            lambda real, fake: F.relu(1 - critic(real)).mean() + fake_hinge(fake), dynamic=False
+        )
+
+    def step(self, batch: Any) -> None:
+        inputs, real = batch if self.paired else (self.normal(len(batch), *self.latent_shape), batch)
+        with self.autocast:
+            fake = self.generate(inputs)
+            if self.r1:
+                real = real.detach().requires_grad_()
+                scores = self.critic(real)
+                loss = F.relu(1 - scores).mean() + self.fake_hinge(fake.detach())
+            else:
+                loss = self.hinge(real, fake.detach())
+        if self.r1:
+            (gradients,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+            loss = loss + gradients.square().sum() / len(real)
+        self.minimize(loss, self.critic_optimizer)
+        self.critic.requires_grad_(False)
+        with self.autocast:
+            loss = self.fooling(fake, real.detach())
+        self.minimize(loss, self.generator_optimizer)
+        self.critic.requires_grad_(True)
 
 
 class StyleLoop(_Loop):

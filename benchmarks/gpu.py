@@ -64,7 +64,7 @@ def main(
             {"workload": name, "route": key, **measure.summary(own, times["loop"])}
             for key, own in times.items()
         ]
-        if WORKLOADS[name].style:
+        if WORKLOADS[name].method == "stylegan2":
             measure.print_table(
                 routes["compiled"].phases_beside(ByHand(WORKLOADS[name], device, precision="bf16"))
             )

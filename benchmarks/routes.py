@@ -9,8 +9,8 @@ from unittest import mock
 
 import measure
 import torch
-from by_hand import N_CRITIC, StyleLoop, WganLoop
-from torch import Tensor
+from by_hand import N_CRITIC, HingeLoop, StyleLoop, WganLoop
+from torch import Tensor, nn
 from workloads import Workload, build
 
 import funcgan as fg
@@ -23,6 +23,30 @@ def flat(tensors: Any) -> Tensor:
     return torch.cat([leaf.detach().flatten() for leaf in fg.tree.leaves(tensors)])
 
 
+def hinge_game(workload: Workload, generator: nn.Module, critic: nn.Module, **options: Any) -> fg.Game:
+    def samples(ctx: fg.Context, batch: Any) -> tuple[Tensor, Tensor]:
+        shared = ctx.shared()
+        inputs, real = (
+            batch if workload.distance else (shared.normal(len(batch), *workload.latent_shape), batch)
+        )
+        return real, shared.net("generator")(inputs)
+
+    def critic_loss(ctx: fg.Context, batch: Any) -> dict[str, Tensor]:
+        (real, fake), score = samples(ctx, batch), ctx.net("critic")
+        loss = fg.losses.hinge.critic(score(real), score(fake))
+        return {"critic": loss + fg.penalties.r1(score, real) if workload.r1 else loss}
+
+    def generator_loss(ctx: fg.Context, batch: Any) -> dict[str, Tensor]:
+        real, fake = samples(ctx, batch)
+        loss = -ctx.net("critic")(fake).mean()
+        return {"generator": loss + 10 * workload.distance(fake, real) if workload.distance else loss}
+
+    nets = {"generator": generator, "critic": critic}
+    players = {name: fg.Player(name, fg.optim.adam(2e-4, (0.5, 0.999))) for name in nets}
+    phases = [fg.Phase("critic", critic_loss, "critic"), fg.Phase("generator", generator_loss, "generator")]
+    return fg.Game(nets, players, phases, **options)
+
+
 class Funcgan:
     """Through the public `game.step`."""
 
@@ -31,7 +55,10 @@ class Funcgan:
     ) -> None:
         generator: Any
         generator, critic, self.real = build(workload, device)
-        if workload.style:
+        self.device = device
+        if workload.method == "hinge":
+            self.game = hinge_game(workload, generator, critic, **options)
+        elif workload.method == "stylegan2":
             nets = (generator.mapping, generator.synthesis, critic)
             self.game = fg.recipes.stylegan2(*nets, workload.latent_shape, **options)
         else:
@@ -66,7 +93,7 @@ class Funcgan:
         }
         loop = {
             name: statistics.median(times)
-            for name, times in measure.interleaved(phases, self.real.device, 5).items()
+            for name, times in measure.interleaved(phases, self.device, 5).items()
         }
         own = fg.profile(self.game, self.state, self.real, repeats=5)
         return [
@@ -82,12 +109,26 @@ class Funcgan:
 
 
 class ByHand:
-    def __init__(self, workload: Workload, device: torch.device, **options: Any) -> None:
+    def __init__(
+        self, workload: Workload, device: torch.device, channels_last: bool = False, **options: Any
+    ) -> None:
         generator, critic, self.real = build(workload, device)
-        self.loop = (StyleLoop if workload.style else WganLoop)(
-            generator, critic, workload.latent_shape, **options
-        )
-        self._steps = 16 if workload.style else N_CRITIC
+        if channels_last:
+            generator, critic = (net.to(memory_format=torch.channels_last) for net in (generator, critic))
+            self.real = fg.tree.map(lambda x: x.contiguous(memory_format=torch.channels_last), self.real)
+        loops: dict[str, tuple[Any, int]] = {
+            "wgan_gp": (WganLoop, N_CRITIC),
+            "stylegan2": (StyleLoop, 16),
+            "hinge": (functools.partial(HingeLoop, r1=workload.r1, distance=workload.distance), 1),
+        }
+        kind, self._steps = loops[workload.method]
+        self.loop = kind(generator, critic, workload.latent_shape, **options)
+
+    @classmethod
+    def in_each_format(cls, workload: Workload, device: torch.device, **options: Any) -> list["ByHand"]:
+        """Contiguous, then channels-last if the samples are images."""
+        formats = (False, True)[: 1 + (len(workload.sample_shape) == 3)]
+        return [cls(workload, device, channels_last, **options) for channels_last in formats]
 
     def step(self) -> None:
         self.loop.critic_update(self.real)

@@ -3,24 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, Literal
 
+import architectures
 import torch
 import torch.nn.functional as F
+from architectures import Nets
 from torch import Tensor, nn
 
 import funcgan as fg
-
-Nets = tuple[nn.Module, nn.Module]
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    nets: Callable[[], Nets]  # The generator and the critic.
+    nets: Callable[[], Nets]
     sample_shape: tuple[int, ...]
-    latent_shape: tuple[int, ...]
+    latent_shape: tuple[int, ...]  # Of the generator's input, whether that is noise or data.
     batch_size: int
-    style: bool = False
+    method: Literal["wgan_gp", "stylegan2", "hinge"] = "wgan_gp"
+    r1: bool = False
+    distance: Callable[[Tensor, Tensor], Tensor] | None = None  # With one, a batch is (inputs, targets).
 
 
 def mlps(generator: list[int], critic: list[int], slope: float = 0.2) -> Nets:
@@ -83,7 +86,7 @@ def stylegan2(size: int = 32, width: int = 16, max_width: int = 64) -> Nets:
 
 
 _IMAGE, _LATENT = (1, 32, 32), (64, 1, 1)
-STANDARD = {
+_PENALISED = {
     "mlp-small": Workload("MLP 2-64-64-1", lambda: mlps([2, 64, 64, 2], [2, 64, 64, 1]), (2,), (2,), 64),
     "mlp-784": Workload(
         "MLP 784-512-256-1",
@@ -98,21 +101,46 @@ STANDARD = {
     "dcgan": Workload("DCGAN 32 px", dcgan, _IMAGE, _LATENT, 64),
     "dcgan-norm": Workload("DCGAN 32 px, InstanceNorm", lambda: dcgan(norm=True), _IMAGE, _LATENT, 64),
     "residual": Workload("Residual critic 32 px", residual, _IMAGE, _LATENT, 32),
-    "stylegan2": Workload("StyleGAN2 32 px", stylegan2, _IMAGE, (64,), 32, style=True),
+    "stylegan2": Workload("StyleGAN2 32 px", stylegan2, _IMAGE, (64,), 32, "stylegan2"),
 }
+_HINGE = {
+    "dcgan-r1": Workload(
+        "DCGAN with R1", architectures.colour_dcgan, (3, 32, 32), (100, 1, 1), 48, "hinge", r1=True
+    ),
+    "grouped": Workload(
+        "Grouped residual nets with R1", architectures.grouped, (3, 16, 16), _LATENT, 32, "hinge", r1=True
+    ),
+    "translator": Workload(
+        "Image to image", architectures.translator, (3, 64, 64), (3, 64, 64), 4, "hinge", distance=F.l1_loss
+    ),
+    "vocoder": Workload(
+        "Vocoder",
+        architectures.vocoder,
+        (1, 4096),
+        (80, 64),
+        8,
+        "hinge",
+        distance=architectures.spectral_distance,
+    ),
+    "transformers": Workload("Transformers", architectures.transformers, (1024, 8), (1024, 8), 4, "hinge"),
+}
+STANDARD = _HINGE | _PENALISED
 WORKLOADS = STANDARD | {
     "dcgan-batch-640": Workload("DCGAN 32 px, ten times the batch", dcgan, _IMAGE, _LATENT, 640),
     "dcgan-128": Workload("DCGAN 128 px", lambda: dcgan(size=128), (1, 128, 128), _LATENT, 64),
     "dcgan-64": Workload("DCGAN 64 px", lambda: dcgan(64, 64), (1, 64, 64), _LATENT, 64),
     "stylegan2-128": Workload(
-        "StyleGAN2 128 px", lambda: stylegan2(128, 64, 512), (1, 128, 128), (64,), 32, True
+        "StyleGAN2 128 px", lambda: stylegan2(128, 64, 512), (1, 128, 128), (64,), 32, "stylegan2"
     ),
 }
 
 
-def build(workload: Workload, device: torch.device) -> tuple[nn.Module, nn.Module, Tensor]:
+def build(workload: Workload, device: torch.device) -> tuple[nn.Module, nn.Module, Any]:
     """The same nets and real batch on every call."""
     torch.manual_seed(0)
     generator, critic = workload.nets()
     real = torch.rand(workload.batch_size, *workload.sample_shape) * 2 - 1
-    return generator.to(device), critic.to(device), real.to(device)
+    batch = real.to(device)
+    if workload.distance:
+        batch = (torch.randn(workload.batch_size, *workload.latent_shape).to(device), batch)
+    return generator.to(device), critic.to(device), batch
