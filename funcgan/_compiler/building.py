@@ -1,15 +1,14 @@
 """Builds a function's program after its first, eager run, and holds the program to that run's results."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgan._compiler import routes, verify
-from funcgan._compiler.dispatch import Compiled, Mismatch, announce
+from funcgan._compiler import progress, routes, verify
+from funcgan._compiler.dispatch import Compiled, Mismatch
 from funcgan._compiler.graph import Graph, Signature, tensors_of, values_of
 from funcgan._compiler.program import Program
 from funcgan._compiler.python_state import Effects, Watcher
@@ -50,7 +49,8 @@ class Builder:
         try:
             program, results = self._run(graph, route, same_draws)
         except Exception as error:
-            if route is routes.op_by_op or isinstance(error, CompileError | torch.OutOfMemoryError):
+            final = route is routes.op_by_op or owner.compiler.mode == "require"
+            if final or isinstance(error, CompileError | torch.OutOfMemoryError):
                 raise
             owner.compiler.fall_back(owner.label, error, "as a traced graph, op by op")
             program, results = self._run(graph, routes.op_by_op, same_draws)
@@ -82,8 +82,8 @@ class Builder:
         raise errors[-1]
 
     def _run(self, graph: Graph, route: routes.Route, same_draws: Any) -> tuple[Program, list[Packed] | None]:
-        program = Program(graph, *route(graph, functools.partial(announce, self._owner.label)))
-        with same_draws():
+        with progress.shown(self._owner.label) as announce, same_draws():
+            program = Program(graph, *route(graph, announce))
             return program, program(values_of(self._arguments), store=self._owner.communicates)
 
     def _compare(self, found: list[Tensor], interpret: Any) -> None:

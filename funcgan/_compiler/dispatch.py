@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcgan import _checks, _transforms
+from funcgan._compiler import background
 from funcgan._compiler.python_state import Consumed, Watcher
 from funcgan._compiler.trial import Trial
 from funcgan._modules.diagnostics import culprit
@@ -197,7 +197,9 @@ class Compiled:
             return eager() if eager else [dense(pack(x)) for x in self._eager(*map(unpack, arguments))]
 
     def _give_up(self, variants: _Variants, error: Exception) -> None:
-        if not self._otherwise:
+        if self._otherwise:
+            _log.debug("Compiling %s failed", self.label, exc_info=error)
+        else:
             self.compiler.fall_back(self.label, error)
         variants.eager = True
 
@@ -242,7 +244,12 @@ class Compiled:
             from funcgan._compiler.building import Builder  # It imports torch's private tracer.
 
             builder = Builder(self, arguments, expected, watcher, trial)
-            program, results = builder.build(self._attempts(variants, values), variants.drifting)
+            # Ranks whose caches differ would not agree on how often to run it.
+            with background.allowed(background.is_allowed() and not self.communicates):
+                program, results = builder.build(self._attempts(variants, values), variants.drifting)
+        except background.Unfinished:
+            undo()
+            raise
         except Exception as error:
             # A first run may differ from the later ones, as one that initialises a layer does.
             again = isinstance(error, Mismatch) and not variants.retried and bool(watcher.changes())
@@ -279,12 +286,3 @@ class Compiled:
 def is_built(call: object, arguments: Sequence[Packed]) -> bool:
     """Whether a rehearsal has nothing to do. One that communicates must run, for the other ranks' sake."""
     return isinstance(call, Compiled) and not call.communicates and call.ready(arguments) is not None
-
-
-def announce(label: str) -> None:
-    """On stderr, unless the user has set the "funcgan" logger's level."""
-    message = f"compiling {label}; this takes a while the first time, then it is cached"
-    if _log.level == logging.NOTSET:
-        print(f"funcgan: {message}", file=sys.stderr, flush=True)
-    else:
-        _log.info(message)

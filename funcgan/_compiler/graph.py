@@ -105,8 +105,7 @@ class Graph:
         passes.run(passes.GENERAL, module)
         if self._members:
             module = _vectorize(module, inputs, self._axes(inputs))
-            passes.run([tidy], module)
-        passes.run(device_passes, module)
+        passes.run([tidy, *device_passes], module)
         delay_replays.drop_marks(module)
         used, sources = _trim(module, self.trace.graph, self._shared)
         return module, Wiring(used, sources[:-1] if checks else sources, checks)

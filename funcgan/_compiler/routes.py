@@ -12,7 +12,12 @@ from funcgan._compiler.graph import Graph, Wiring
 from funcgan._compiler.passes import (
     channels_last,
     delay_replays,
+    flat_convolutions,
+    plain_variance,
     pointwise_convolutions,
+    reuse_gradients,
+    spare_memory,
+    split_channels,
     thin_convolutions,
     together,
     weight_gradients,
@@ -25,29 +30,42 @@ Route = Callable[[Graph, Callable[[], None]], tuple[Kernel, Wiring]]
 # The releases with which the tests enter Inductor directly. On others, only public API is relied on.
 DIRECT_ENTRY = ("2.13", "2.14")
 PASSES: dict[str, tuple[passes.Pass, ...]] = {
-    "cpu": (weight_gradients, pointwise_convolutions, thin_convolutions, channels_last, delay_replays),
-    "cuda": (weight_gradients, delay_replays, together),
+    "cpu": (
+        weight_gradients,
+        reuse_gradients,
+        flat_convolutions,
+        split_channels,
+        plain_variance,
+        pointwise_convolutions,
+        thin_convolutions,
+        channels_last,
+        delay_replays,
+    ),
+    "cuda": (weight_gradients, reuse_gradients, delay_replays, together),
 }
 
 
 def op_by_op(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
-    module, wiring = graph.lower([weight_gradients])
+    for_inductor = (delay_replays, together)
+    module, wiring = graph.lower([x for x in PASSES.get(graph.device.type, ()) if x not in for_inductor])
+    spare_memory.run(module)
     return handover.boxed(module), wiring
 
 
 def direct(graph: Graph, announce: Callable[[], None]) -> tuple[Kernel, Wiring]:
     from funcgan._compiler.cpu import cache  # Private API, which no other route may depend on.
 
-    def build(clean: bool) -> tuple[Kernel, Wiring, Any]:
+    def build(clean: bool) -> cache.Finish:
         from funcgan._compiler.cpu import inductor  # Importing Inductor takes seconds.
 
+        inductor.require_compiler()
         announce()
         module, wiring = graph.lower((*PASSES["cpu"], *inductor.PASSES))
         if not module.graph.output_node().args[0]:
-            return (lambda _: []), wiring, None
+            return lambda: ((lambda _: []), wiring, None)
         inputs = graph.inputs
         kernel, library = inductor.compile_graph(module, [inputs[index] for index in wiring.used], clean)
-        return kernel, wiring, library
+        return lambda: (kernel, wiring, library())
 
     return cache.kernel_of(graph, build)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcgan import tree
+from funcgan._compiler import background
 from funcgan._compiler.dispatch import Compiled, Compiler, is_rehearsal, rehearsal
 from funcgan._engine.spec import Batch, Info, Spec
 from funcgan._engine.state import State
@@ -102,9 +103,15 @@ class Plan:
 
 
 def rehearse(calls: Iterable[Call], arguments: tuple[Packed, Packed, Packed]) -> None:
-    for call in calls:
-        with rehearsal(), torch.inference_mode(False):
-            call(*arguments)
+    """Compiles them. The C++ of each but the last is built while the later ones are traced."""
+    pending = list(calls)
+    last = len(pending) - 1
+    for index, call in enumerate(pending):
+        try:
+            with rehearsal(), background.allowed(index < last), torch.inference_mode(False):
+                call(*arguments)
+        except background.Unfinished:
+            pending.append(call)
 
 
 def _title(stage: Stage) -> str:

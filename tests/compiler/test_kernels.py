@@ -23,26 +23,35 @@ def products(operands):
     return results
 
 
-CONVOLUTIONS = [  # The images' shape, the weight's, the stride and the padding.
+CONVOLUTIONS = [  # The images' shape, the weight's, then the stride, padding, dilation and groups.
     ((7, 1, 12, 13), (17, 1, 5, 4), (1, 1), (0, 0)),
     ((5, 9, 17, 16), (70, 9, 4, 3), (2, 3), (1, 2)),
     ((1, 40, 33, 30), (24, 40, 3, 3), (1, 1), (1, 1)),
     ((3, 6, 4, 4), (1, 6, 4, 4), (1, 1), (0, 0)),
     ((2, 5, 9, 9), (6, 5, 1, 2), (3, 4), (0, 0)),
+    ((5, 15, 13, 11), (27, 5, 3, 2), (2, 1), (1, 2), (2, 3), 3),
+    ((2, 8, 700), (32, 4, 9), 4, 4, 1, 2),
+    ((3, 20, 9, 12), (3, 20, 3, 5), (1, 1), (1, 0), (1, 2)),  # Its two sides trade places.
 ]
 
 
 def convolutions(operands):
     results = []
-    for (images, weight), (_, _, stride, padding) in zip(operands, CONVOLUTIONS, strict=True):
+    for (images, weight), (_, _, *settings) in zip(operands, CONVOLUTIONS, strict=True):
         images, weight = images.detach().requires_grad_(), weight.detach().requires_grad_()
-        output = F.conv2d(images, weight, None, stride, padding)
+        output = (F.conv2d if images.ndim == 4 else F.conv1d)(images, weight, None, *settings)
         results += [output.detach(), *torch.autograd.grad(output, (images, weight), output.detach())]
     return results
 
 
+def updates(operands):
+    rate = operands[0][0].sum()
+    means = [0.9 * old + new * new * rate for old, new in operands]
+    return means + [old - new / (mean.sqrt() + 2) for (old, new), mean in zip(operands, means, strict=True)]
+
+
 def both(operands):
-    return (products(operands[0]) + convolutions(operands[1]),)
+    return (products(operands[0]) + convolutions(operands[1]) + updates(operands[2]),)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -53,6 +62,7 @@ def test_products_and_convolutions_on_every_edge_and_stride(threads, monkeypatch
     operands = (
         [(a, a.mT.contiguous(), b, b.mT.contiguous()) for a, b in matrices],
         [(torch.randn(images), torch.randn(weight)) for images, weight, *_ in CONVOLUTIONS],
+        [(torch.rand(size), torch.randn(size)) for size in (1, 19, (3, 16), 40_001)],
     )
     torch.set_num_threads(threads)
     try:

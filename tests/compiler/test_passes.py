@@ -1,17 +1,20 @@
 """Each graph pass against the untouched graph, on random architectures."""
 
 import copy
+import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from compiler.interpreter import CPU_PASSES
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import funcgan as fg
+from funcgan import _trees
 from funcgan._compiler import passes, trace
-from funcgan._compiler.cpu import kernels
+from funcgan._compiler.cpu import elementwise, kernels
 from funcgan._compiler.passes import together
 
 aten = torch.ops.aten
@@ -115,8 +118,10 @@ def mlp_like():
 def test_each_pass_alone_and_all_together_keep_the_gradients(architecture):
     untouched, inputs, expected = penalty_graph(*architecture)
     torch.testing.assert_close(untouched(*inputs), expected, rtol=1e-8, atol=1e-9)
-    for names in [*(("tidy", name) for name in ALL), ALL]:
-        module = clone(untouched)
+    tidied = clone(untouched)
+    run(["tidy"], tidied)
+    for names in [*([name] for name in ALL), ALL]:
+        module = clone(untouched if names is ALL else tidied)
         run(names, module)
         torch.testing.assert_close(
             module(*inputs), expected, rtol=1e-8, atol=1e-9, msg=lambda m, n=names: f"{n}: {m}"
@@ -166,7 +171,7 @@ def test_inline_convolutions_replace_every_plain_fp32_convolution(architecture):
     module, inputs, expected = penalty_graph(*architecture, dtype=torch.float32)
     run(ALL, module)
     layers = [layer for layer in architecture[1] if hasattr(layer, "dilation")]
-    if all(layer.groups == 1 and layer.dilation == (1, 1) for layer in layers):
+    if all(layer.groups == 1 for layer in layers):
         assert count(module, aten.convolution.default, aten.convolution_backward.default) == 0
     found, expected = (torch.cat([x.flatten() for x in side]) for side in (module(*inputs), expected))
     assert (found - expected).norm() < 1e-4 * expected.norm()
@@ -178,3 +183,138 @@ def test_an_overflow_in_any_weight_survives_the_folding_of_zeros(poisoned):
     run(ALL, module)
     inputs[poisoned] = torch.full_like(inputs[poisoned], torch.inf)
     assert not all(gradient.isfinite().all() for gradient in module(*inputs))
+
+
+def graph_of(function, inputs):
+    return trace.functionalize(trace.trace(function, inputs)[0], inputs, None), inputs, function(*inputs)
+
+
+def holds(module, inputs, expected, names=ALL):
+    run(names, module)
+    torch.testing.assert_close(module(*inputs), expected, rtol=1e-8, atol=1e-9)
+    return module
+
+
+def r1_graph(shape, layers):
+    critic = nn.Sequential(*layers, nn.LazyLinear(1)).double()
+    real = torch.randn(3, *shape, dtype=torch.float64)
+    critic(real)
+    params = dict(critic.named_parameters())
+
+    def gradients(real, *weights):
+        held = {name: weight.detach().requires_grad_() for name, weight in zip(params, weights, strict=True)}
+        score = functools.partial(torch.func.functional_call, critic, held)
+        loss = F.softplus(-score(real)).mean() + F.softplus(score(real.cos())).mean()
+        return list(torch.autograd.grad(loss + fg.penalties.r1(score, real), list(held.values())))
+
+    return graph_of(gradients, [real, *(param.detach() for param in params.values())])
+
+
+class Parallel(nn.Sequential):
+    def forward(self, x):
+        return sum(layer(x) for layer in self)
+
+
+class AcrossSamples(nn.Module):
+    def forward(self, x):
+        return x + x.roll(1, 0) + x.mean(0) + x.reshape(1, -1).flip(1).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("middle", "saved"),
+    [
+        (lambda: [nn.LeakyReLU()], 3),
+        (lambda: [nn.ReLU(), Parallel(nn.Conv2d(4, 4, 3, padding=1, groups=2), nn.Identity())], 5),
+        (lambda: [nn.Upsample(scale_factor=2.0, mode="bilinear"), nn.ReLU(), nn.AvgPool2d(2)], 3),
+        (lambda: [nn.Tanh()], 2),
+        (lambda: [AcrossSamples(), nn.ReLU()], 2),
+    ],
+)
+def test_r1s_pass_is_reused_as_far_as_the_critic_is_linear_in_each_sample(middle, saved):
+    def kernels_run(module):
+        nodes = module.graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+        return sum(user.args[1] < 2 for node in nodes for user in node.users)
+
+    layers = [nn.Conv2d(2, 4, 3), *middle(), nn.Conv2d(4, 4, 3, 2), nn.LeakyReLU(), nn.Flatten()]
+    module, *case = r1_graph((2, 7, 7), layers)
+    before = kernels_run(holds(module, *case, ALL[: ALL.index("reuse_gradients")]))
+    assert before - kernels_run(holds(module, *case, ["reuse_gradients"])) == saved
+    holds(module, *case)
+
+
+def spectrum(x):
+    return torch.stft(x.flatten(1), 8, 3, window=torch.ones(8, dtype=x.dtype), return_complex=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: spectrum(x).abs(),
+        lambda x: torch.view_as_real(spectrum(x).conj().resolve_conj() * spectrum(x.sin())),
+        lambda x: F.adaptive_avg_pool2d(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2), 1),
+        lambda x: x.as_strided((3, 4), (2, 5), 7),
+        lambda x: x[1].as_strided((4, 3), (1, 4)),
+        lambda x: x.transpose(1, 2).as_strided((2, 2, 3), (1, 0, 9), 3),
+    ],
+)
+def test_ops_that_read_strides_hold_no_pass_back(function):
+    def gradients(*given):
+        given = [x.detach().requires_grad_() for x in given]
+        return list(torch.autograd.grad(function(F.conv2d(*given)).sin().sum(), given))
+
+    case = graph_of(gradients, [torch.randn(shape).double() for shape in ((2, 3, 5, 5), (4, 3, 2, 2))])
+    assert passes.layouts.reads_strides(case[0]) and not passes.layouts.reads_strides(holds(*case))
+
+
+def test_a_view_beyond_its_operand_is_left_as_it_is():
+    holds(*graph_of(lambda x: [(x * 2)[1].as_strided((3,), (1,), 0) + 1], [torch.randn(2, 3)]))
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_instance_norm_keeps_its_samples_and_channels_apart(affine):
+    layers = [nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=affine), nn.ReLU(True), nn.Flatten()]
+    module = holds(*r1_graph((2, 6, 6), layers))
+    assert count(module, aten.native_batch_norm_backward.default, aten.var_mean.correction) == 0
+    reshapes = module.graph.find_nodes(op="call_function", target=aten.reshape.default)
+    assert reshapes and not any(node.args[1] == [1, 12, 4, 4] for node in reshapes)
+
+
+def test_one_dimensional_convolutions_become_two_dimensional():
+    layers = [nn.Conv1d(2, 4, 3, dilation=2), nn.SiLU(), nn.ConvTranspose1d(4, 6, 4, 2, 1, 1, groups=2)]
+    module = holds(*penalty_graph((2, 9), [*layers, nn.InstanceNorm1d(6), nn.Tanh(), nn.Flatten()]))
+    convolutions = module.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    assert {node.meta["val"].ndim for node in convolutions} == {4}
+
+
+@pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
+@pytest.mark.parametrize("clipped", [False, True])
+def test_an_optimisers_arithmetic_becomes_one_call_a_tensor(clipped):
+    optimizer = fg.optim.adam(0.1, weight_decay=0.1)
+    optimizer = fg.optim.clip_by_norm(optimizer, 0.5) if clipped else optimizer
+    params = [torch.randn(shape) for shape in ((3,), (2, 5), (2,), (4, 1))]
+    inputs, structure = _trees.flatten((params, optimizer.init(params)))
+
+    @torch.no_grad()
+    def update(*flat):
+        params, state = structure.unflatten(flat)
+        updates, state = optimizer.update([param.sin() for param in params], state, params)
+        return fg.tree.leaves((fg.optim.apply_updates(params, updates), state))
+
+    module, _, expected = graph_of(update, inputs)
+    run(ALL, module)
+    assert count(module, elementwise.OP) == 4 and count(module, aten.sqrt.default) <= clipped
+    torch.testing.assert_close(module(*inputs), expected)
+
+
+def test_op_by_op_results_share_no_memory_and_nothing_needed_is_overwritten():
+    def function(x, weight):
+        y, z = F.conv2d(x, weight), x + x
+        row, corner = y[0], z[0]
+        copies = (x.clone(), y.clone(), row.clone(), row.clone(), y.split(1)[0].clone())
+        return *copies, (y + 1) * 2, y * y, (z * 3)[1] + corner
+
+    inputs = (torch.randn(2, 1, 3, 3), torch.randn(1, 1, 2, 2))
+    fast = fg.jit(function, compile="trace", verify=False)
+    fg.testing.assert_pure(fast, *inputs)
+    torch.testing.assert_close(found := fast(*inputs), function(*inputs))
+    assert len({x.untyped_storage().data_ptr() for x in (*inputs, *found)}) == 10

@@ -15,12 +15,16 @@ from torch._C import _aoti, _dynamo
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from funcgan import _files
+from funcgan._compiler import background
 from funcgan._compiler.graph import Graph, Wiring
 from funcgan._compiler.program import Kernel
 from funcgan.errors import CompileError
 
-# Takes whether to distrust every cached file. Gives the kernel, its wiring, and a library to keep.
-Build = Callable[[bool], tuple[Kernel, Wiring, Path | None]]
+# Waits for the C++ compiler. Gives the kernel, its wiring, and a library to keep.
+Finish = Callable[[], tuple[Kernel, Wiring, Path | None]]
+Build = Callable[[bool], Finish]  # Takes whether to distrust every cached file.
+
+_under_way: dict[Path, Finish] = {}
 
 
 @functools.cache
@@ -29,6 +33,10 @@ def digest(pattern: str) -> str:
         path for path in Path(__file__).parents[1].rglob(pattern) if path.suffix in (".py", ".h")
     )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def size() -> int:
+    return len(list(Path(cache_dir(), "funcgan").glob("*.so")))
 
 
 def _entry(graph: Graph) -> Path:
@@ -78,20 +86,25 @@ def kernel_of(graph: Graph, build: Build) -> tuple[Kernel, Wiring]:
     """An entry that is there but does not load was damaged, or its build was killed. So may Inductor's own
     files have been, and the graph is then built without them."""
     if torch.compiler.config.force_disable_caches:
-        return build(False)[:2]
+        return build(False)()[:2]
     entry = _entry(graph)
     entry.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(entry.with_suffix(".lock")):
+        begun = _under_way.pop(entry, None)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, ImportError):
             return _load(entry)
-        suspect = entry.exists()
+        suspect = entry.exists() and begun is None
         entry.touch()
         try:
-            kernel, wiring, library = build(suspect)
+            finish = begun or build(suspect)
+            if background.is_allowed() and not suspect:
+                _under_way[entry] = finish
+                raise background.Unfinished
+            kernel, wiring, library = finish()
         except Exception as error:
             if suspect or isinstance(error, CompileError):
                 raise
-            kernel, wiring, library = build(True)
+            kernel, wiring, library = build(True)()
         if library is None:
             entry.unlink()
             return kernel, wiring

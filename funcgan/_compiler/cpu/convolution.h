@@ -1,11 +1,11 @@
 // A 2-D convolution and its two gradients, as products over contiguous NHWC images.
-// Each pixel of the "narrow" images belongs to a window of the "wide" ones. A few images are padded at a
-// time, so that they stay in the cache.
+// Each pixel of the "narrow" images belongs to a window of the "wide" ones. One group's channels of a few
+// images are padded at a time, so that they stay in the cache.
 
 namespace funcgan {
 
 struct Images {
-    int64_t height, width, channels;
+    int64_t height, width, channels;  // The channels of one group.
     int64_t row() const { return width * channels; }
     int64_t size() const { return height * row(); }
 };
@@ -16,84 +16,110 @@ struct Pair {
 
 using Scratch = std::unique_ptr<float[]>;
 
+FUNCGAN_INLINE void copy(const float* from, int64_t count, float* to) {
+    for (; count > LANES; count -= LANES, from += LANES, to += LANES) store(to, load(from));
+    store(to, load(from, count), count);
+}
+
 struct Convolution {
-    int64_t count;
+    int64_t count, groups;
     Images wide, narrow;
-    Pair kernel, stride, padding;
+    Pair kernel, stride, padding, dilation;
     int threads;
 
     Images padded() const { return {wide.height + 2 * padding.y, wide.width + 2 * padding.x, wide.channels}; }
     int64_t pixels() const { return narrow.height * narrow.width; }
-    int64_t window_row() const { return kernel.x * wide.channels; }
-    int64_t window_size() const { return kernel.y * window_row(); }
-    int64_t group() const { return std::min(count, (STRIP / 2 + pixels() - 1) / pixels()); }
-    int64_t groups() const { return (count + group() - 1) / group(); }
-    int64_t images_in(int64_t index) const { return std::min(group(), count - index * group()); }
+    int64_t window_size() const { return kernel.y * kernel.x * wide.channels; }
+    int64_t all_narrow() const { return groups * narrow.channels; }
+    int64_t few() const { return std::min(count, (STRIP + pixels() - 1) / pixels()); }
+    int64_t turns() const { return (count + few() - 1) / few(); }
+    int64_t images_in(int64_t turn) const { return std::min(few(), count - turn * few()); }
+    int64_t narrow_start(int64_t turn, int64_t group) const {
+        return turn * few() * pixels() * all_narrow() + group * narrow.channels;
+    }
 
-    std::vector<int64_t> windows() const {
+    Offsets windows() const {
         return offsets({narrow.width, stride.x * wide.channels}, {narrow.height, stride.y * padded().row()},
-                       {group(), padded().size()});
+                       {few(), padded().size()});
     }
-    std::vector<int64_t> taps() const { return offsets({window_row(), 1}, {kernel.y, padded().row()}); }
+    Offsets taps() const {
+        return offsets({wide.channels, 1}, {kernel.x, dilation.x * wide.channels},
+                       {kernel.y, dilation.y * padded().row()});
+    }
 
-    // Calls copy(offset in the wide images, offset in the group's padded ones) for each row.
-    template <typename Copy>
-    void for_each_row(int64_t index, Copy copy) const {
-        for (int64_t image = 0; image < images_in(index); image++)
-            for (int64_t y = 0; y < wide.height; y++)
-                copy((index * group() + image) * wide.size() + y * wide.row(),
-                     image * padded().size() + (y + padding.y) * padded().row() + padding.x * wide.channels);
+    // Calls visit(offset in the wide images, offset in the padded ones, length) for each unbroken run.
+    template <typename Visit>
+    void for_each_run(int64_t turn, int64_t group, Visit visit) const {
+        int64_t run = groups == 1 ? wide.width : 1;
+        for (int64_t image = 0; image < images_in(turn); image++)
+            for (int64_t y = 0; y < wide.height; y++) {
+                int64_t own = ((turn * few() + image) * wide.size() + y * wide.row()) * groups;
+                int64_t at = image * padded().size() + (y + padding.y) * padded().row();
+                for (int64_t x = 0; x < wide.width; x += run)
+                    visit(own + (x * groups + group) * wide.channels, at + (x + padding.x) * wide.channels,
+                          run * wide.channels);
+            }
     }
-    Scratch blank_group() const { return Scratch(new float[group() * padded().size()]()); }
-    Scratch padded_group(const float* images, int64_t index) const {
-        auto scratch = blank_group();
-        for_each_row(index,
-                     [&](int64_t own, int64_t at) { std::copy_n(images + own, wide.row(), &scratch[at]); });
-        return scratch;
+    // The padded images, which are held in `scratch` if they had to be copied.
+    __attribute__((hot, noinline, flatten))
+    const float* pad(const float* images, int64_t turn, int64_t group, Scratch& scratch) const {
+        if (groups == 1 && padding.y == 0 && padding.x == 0) return images + turn * few() * wide.size();
+        scratch.reset(new float[few() * padded().size()]);
+        float *start = scratch.get(), *end = start;
+        for_each_run(turn, group, [&](auto own, auto at, auto size) {
+            if (end != start + at) std::fill(end, start + at, 0.0f);
+            copy(images + own, size, start + at);
+            end = start + at + size;
+        });
+        std::fill(end, start + images_in(turn) * padded().size(), 0.0f);
+        return start;
     }
 };
 
-// The convolution. The weight is (kernel.y, kernel.x, wide.channels, narrow.channels).
+// The convolution. The weight is (kernel.y, kernel.x, wide.channels, all narrow channels).
 FUNCGAN_CALLED void gather_windows(const float* wide, const float* weight, float* narrow, Convolution c) {
-    int64_t channels = c.narrow.channels;
-    auto windows = c.windows(), taps = c.taps(), pixels = offsets({c.group() * c.pixels(), channels});
-    bool by_group = c.groups() >= c.threads;
-    for_each(c.groups(), by_group ? c.threads : 1, [&](int64_t index) {
-        auto padded = c.padded_group(wide, index);
-        product({padded.get(), windows.data(), taps.data()}, {weight, 0, channels, 1},
-                {narrow + index * c.group() * c.narrow.size(), pixels.data(), false},
-                c.images_in(index) * c.pixels(), channels, c.window_size(), by_group ? 1 : c.threads);
+    auto windows = c.windows(), taps = c.taps(), pixels = offsets({c.few() * c.pixels(), c.all_narrow()});
+    bool by_turn = c.turns() * c.groups >= c.threads;
+    for_each(c.turns() * c.groups, by_turn ? c.threads : 1, [&](int64_t index) {
+        int64_t turn = index / c.groups, group = index % c.groups;
+        Scratch scratch;
+        product({c.pad(wide, turn, group, scratch), windows.data(), taps.data()},
+                {weight + group * c.narrow.channels, 0, c.all_narrow(), 1},
+                {narrow + c.narrow_start(turn, group), pixels.data(), false}, c.images_in(turn) * c.pixels(),
+                c.narrow.channels, c.window_size(), by_turn ? 1 : c.threads);
     });
 }
 
-// Its transpose. The weight is (narrow.channels, kernel.y, kernel.x, wide.channels).
+// Its transpose. The weight is (all narrow channels, kernel.y, kernel.x, wide.channels).
 FUNCGAN_CALLED void scatter_windows(const float* narrow, const float* weight, float* wide, Convolution c) {
-    int64_t channels = c.narrow.channels;
-    auto windows = c.windows(), depths = offsets({channels, 1});
-    auto pixels = offsets({c.group() * c.pixels(), channels});
-    for_each(c.groups(), c.threads, [&](int64_t index) {
-        auto padded = c.blank_group();
-        for (int64_t y = 0; y < c.kernel.y; y++)
-            product({narrow + index * c.group() * c.narrow.size(), pixels.data(), depths.data()},
-                    {weight + y * c.window_row(), 0, c.window_size(), 1},
-                    {padded.get() + y * c.padded().row(), windows.data(), true},
-                    c.images_in(index) * c.pixels(), c.window_row(), channels, 1);
-        c.for_each_row(index,
-                       [&](int64_t own, int64_t at) { std::copy_n(&padded[at], c.wide.row(), wide + own); });
+    auto windows = c.windows(), taps = c.taps(), depths = offsets({c.narrow.channels, 1});
+    auto pixels = offsets({c.few() * c.pixels(), c.all_narrow()});
+    int64_t run = (c.dilation.x == 1 ? c.kernel.x : 1) * c.wide.channels;
+    for_each(c.turns() * c.groups, c.threads, [&](int64_t index) {
+        int64_t turn = index / c.groups, group = index % c.groups;
+        Scratch padded(new float[c.few() * c.padded().size()]());
+        for (int64_t tap = 0; tap < c.window_size(); tap += run)
+            product({narrow + c.narrow_start(turn, group), pixels.data(), depths.data()},
+                    {weight + group * c.narrow.channels * c.window_size() + tap, 0, c.window_size(), 1},
+                    {padded.get() + taps[tap], windows.data(), true}, c.images_in(turn) * c.pixels(), run,
+                    c.narrow.channels, 1);
+        c.for_each_run(turn, group,
+                       [&](auto own, auto at, auto size) { copy(&padded[at], size, wide + own); });
     });
 }
 
 // The weight's gradient, shaped as the weight of gather_windows.
 FUNCGAN_CALLED void correlate_windows(const float* wide, const float* narrow, float* weight, Convolution c) {
-    int64_t channels = c.narrow.channels;
-    auto windows = c.windows(), taps = c.taps(), rows = offsets({c.window_size(), channels});
-    for (int64_t index = 0; index < c.groups(); index++) {
-        auto padded = c.padded_group(wide, index);
-        product({padded.get(), taps.data(), windows.data()},
-                {narrow + index * c.group() * c.narrow.size(), 0, channels, 1},
-                {weight, rows.data(), index > 0}, c.window_size(), channels, c.images_in(index) * c.pixels(),
-                c.threads);
-    }
+    auto windows = c.windows(), taps = c.taps(), rows = offsets({c.window_size(), c.all_narrow()});
+    bool by_group = c.groups >= c.threads;
+    for (int64_t turn = 0; turn < c.turns(); turn++)
+        for_each(c.groups, by_group ? c.threads : 1, [&](int64_t group) {
+            Scratch scratch;
+            product({c.pad(wide, turn, group, scratch), taps.data(), windows.data()},
+                    {narrow + c.narrow_start(turn, group), 0, c.all_narrow(), 1},
+                    {weight + group * c.narrow.channels, rows.data(), turn > 0}, c.window_size(),
+                    c.narrow.channels, c.images_in(turn) * c.pixels(), by_group ? 1 : c.threads);
+        });
 }
 
 }  // namespace funcgan

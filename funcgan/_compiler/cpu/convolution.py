@@ -1,7 +1,8 @@
 """Teaches Inductor the ops of `convolution.h`: a 2-D convolution, its transpose and its weight gradient.
 
-Each takes two tensors, the result's shape, the stride and the padding. Images are (N, C, H, W). A weight is
-(narrow channels, wide channels, H, W), but GATHER takes it, and CORRELATE gives it, as (H, W, wide, narrow).
+Each takes two tensors, the result's shape, and `conv2d`'s settings. Images are (N, C, H, W). A weight is
+(narrow channels, a group's wide channels, H, W), but GATHER takes it, and CORRELATE gives it, as
+(H, W, wide, narrow).
 """
 
 import functools
@@ -27,7 +28,8 @@ def _define(name: str, reference: Callable[..., Tensor], channels_last: bool) ->
     def empty(first: Tensor, second: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
         return first.new_empty_strided(size, _strides(size, channels_last))
 
-    _library.define(f"{name}(Tensor first, Tensor second, int[] size, int[] stride, int[] padding) -> Tensor")
+    settings = "int[] stride, int[] padding, int[] dilation, int groups"
+    _library.define(f"{name}(Tensor first, Tensor second, int[] size, {settings}) -> Tensor")
     _library.impl(name, lambda *args: empty(*args).copy_(reference(*args)), "CPU")
     _library.impl(name, empty, "Meta")
     return getattr(torch.ops.funcgan, name).default
@@ -50,8 +52,10 @@ SCATTER = _define("scatter_windows", _scatter, True)
 CORRELATE = _define("correlate_windows", _correlate, False)
 
 
-def _lower(op: Any, first: Any, second: Any, size: Any, stride: Any, padding: Any) -> Any:
+def _lower(op: Any, first: Any, second: Any, size: Any, *settings: Any) -> Any:
     from torch._inductor import ir
+
+    *spacings, groups = settings
 
     def laid_out(operand: Any, channels_last: bool) -> Any:
         operand.realize()
@@ -62,12 +66,12 @@ def _lower(op: Any, first: Any, second: Any, size: Any, stride: Any, padding: An
         SCATTER: (size, first.get_size(), second.get_size()[2:]),
         CORRELATE: (first.get_size(), second.get_size(), size[:2]),
     }[op]
-    images = [kernels.braces(*shape[2:], shape[1]) for shape in (wide, narrow)]
-    pairs = [kernels.braces(*pair) for pair in (kernel, stride, padding)]
-    geometry = kernels.braces(wide[0], *images, *pairs, torch.get_num_threads())
+    images = [kernels.braces(*shape[2:], shape[1] // groups) for shape in (wide, narrow)]
+    pairs = [kernels.braces(*pair) for pair in (kernel, *spacings)]
+    geometry = kernels.braces(wide[0], groups, *images, *pairs, torch.get_num_threads())
     inputs = [laid_out(first, True), laid_out(second, op is not GATHER)]
     layout = ir.FixedLayout(first.get_device(), first.get_dtype(), size, _strides(size, op is not CORRELATE))
-    return kernels.call(op, inputs, layout, lambda *buffers: [*map(kernels.pointer, buffers), geometry])
+    return kernels.call(op, inputs, [layout], lambda *buffers: [*map(kernels.pointer, buffers), geometry])[0]
 
 
 @functools.cache

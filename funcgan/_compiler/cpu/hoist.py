@@ -16,7 +16,7 @@ from funcgan._compiler.passes.editing import aten, call, is_call, is_costly_scal
 def _is_weight_gradient(node: Any) -> bool:
     if is_call(node, aten.add.Tensor):
         return all(map(_is_weight_gradient, node.args))
-    if is_call(node, aten.transpose.int, aten.slice.Tensor):
+    if is_call(node, aten.transpose.int, aten.slice.Tensor, aten.reshape.default, aten.flip.default):
         return _is_weight_gradient(node.args[0])
     if is_call(node, aten.permute.default):
         return is_call(node.args[0], convolution.CORRELATE)

@@ -4,29 +4,42 @@ Dynamo is left out: the graph is already flat and the layouts are already checke
 cost time.
 """
 
-from collections.abc import Sequence
+import contextlib
+import gc
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._functorch import config as autograd_config
-from torch._inductor import compile_fx, config
+from torch._inductor import codecache, compile_fx, config, cpp_builder
 
 from funcgan._compiler.cpu import (
     cache,
     convolution,
+    elementwise,
     freeing,
     hoist,
     inline_convolutions,
     inline_products,
+    inline_updates,
+    kernels,
     materialize,
     matmul,
 )
 from funcgan._compiler.passes import Pass
 from funcgan._compiler.program import Kernel
+from funcgan._modules.torch_patches import replaced
 
-PASSES: tuple[Pass, ...] = (inline_convolutions, inline_products, hoist)
+PASSES: tuple[Pass, ...] = (inline_convolutions, inline_products, hoist, inline_updates)
+_GRAPHS_BEFORE_HEADERS = 6  # Precompiling the headers costs what it saves on three graphs.
+_builds = ThreadPoolExecutor(os.cpu_count())
 
 
 def _options(clean: bool) -> dict[str, Any]:
@@ -41,14 +54,57 @@ def _options(clean: bool) -> dict[str, Any]:
         "layout_optimization": False,
         "fallback_random": True,
         "cpp.enable_floating_point_contract_flag": flags,
-    } | ({"force_disable_caches": True, "cpp_cache_precompile_headers": False} if clean else {})
+        # Inductor's trial builds take 10 s, to learn what torch already knows of the processor.
+        "cpp.vec_isa_ok": True if kernels.INSTRUCTIONS else config.cpp.vec_isa_ok,
+        "cpp_cache_precompile_headers": not clean and cache.size() >= _GRAPHS_BEFORE_HEADERS,
+    } | ({"force_disable_caches": True} if clean else {})
+
+
+@contextlib.contextmanager
+def _hastened() -> Iterator[None]:
+    """Spares Inductor two costs that are nearly half of its time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        # It calls simplify on each index for its stride. One that expand leaves tangled is not taken as 1.
+        with replaced((sympy, "simplify", sympy.expand_mul)):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _quietened() -> Iterator[None]:
+    """Inductor remarks on each op that it leaves to torch's own kernel, which no user can act on."""
+    with warnings.catch_warnings(), replaced((logging.getLogger("torch._inductor.ir"), "disabled", True)):
+        warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
+        yield
+
+
+class _Begun:
+    """Stands for a library's entry point, while the C++ compiler builds it on another thread."""
+
+    def __init__(self, **options: Any) -> None:
+        self.finish = codecache.CppWrapperCodeCache.load_pybinding_async(submit_fn=_builds.submit, **options)
+
+    def __call__(self, handles: Any) -> Any:
+        return self.finish()(handles)
+
+
+def require_compiler() -> None:
+    """Raises at once what Inductor would raise after most of its work."""
+    cpp_builder.get_cpp_compiler()
 
 
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Tensor], clean: bool
-) -> tuple[Kernel, Path | None]:
-    """The kernel, and its library if that needs nothing else. With `clean`, no cached file is trusted."""
-    for op in (convolution, materialize, matmul):
+) -> tuple[Kernel, Callable[[], Path | None]]:
+    """The kernel, and a function that waits for its library, and gives that if it needs nothing else.
+
+    With `clean`, no cached file is trusted.
+    """
+    for op in (convolution, elementwise, materialize, matmul):
         op.register_lowering()
     built: list[Any] = []
 
@@ -61,6 +117,12 @@ def compile_graph(
     with (
         torch.inference_mode(False),
         torch.no_grad(),
+        _hastened(),
+        _quietened(),
+        # A clean build's folder is gone once Inductor returns.
+        contextlib.nullcontext()
+        if clean
+        else replaced((codecache.CppWrapperCodeCache, "load_pybinding", _Begun)),
         torch.autocast("cpu", enabled=False),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # AOTAutograd's cache would skip `keep`. Its wrapper is not needed: the graph mutates nothing.
@@ -73,4 +135,10 @@ def compile_graph(
         raise RuntimeError(f"Inductor made {len(built)} graphs, not one")
     kernel = built[0].current_callable
     alone = not built[0].constants and "custom_op_wrapper" not in built[0].source_code
-    return kernel, Path(kernel.__globals__["inductor_entry"].__self__.__file__) if alone else None
+    entry = kernel.__globals__["inductor_entry"]
+
+    def library() -> Path | None:
+        loaded = entry.finish() if isinstance(entry, _Begun) else entry
+        return Path(loaded.__self__.__file__) if alone else None
+
+    return kernel, library

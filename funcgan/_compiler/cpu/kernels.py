@@ -1,5 +1,6 @@
 """Emits direct calls of the C++ kernels in this folder from a compiled step."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,9 +12,12 @@ _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 INSTRUCTIONS = _CAPABILITY if sys.platform == "linux" and _CAPABILITY in ("AVX2", "AVX512") else None
 
 
+@functools.cache
 def _source() -> str:
     headers = [Path(__file__).with_name(f"{name}.h") for name in ("vectors", "matmul", "convolution")]
-    return "\n".join(header.read_text() for header in headers)
+    # Inductor's driver is one long function that only calls kernels. Optimising it would double g++'s time.
+    driver = "__attribute__((cold)) void inductor_entry_impl(AtenTensorHandle*, AtenTensorHandle*);\n"
+    return "\n".join([*(header.read_text() for header in headers), driver])
 
 
 def pointer(node: Any) -> str:
@@ -28,16 +32,48 @@ def braces(*values: Any) -> str:
     return f"{{{', '.join(map(str, values))}}}"
 
 
-def call(op: Any, inputs: Sequence[Any], layout: Any, arguments: Callable[..., Sequence[Any]]) -> Any:
-    """The buffer that the kernel named as `op` fills, given `arguments(*inputs, result)`."""
+def call(
+    op: Any,
+    inputs: Sequence[Any],
+    layouts: Sequence[Any],
+    arguments: Callable[..., Sequence[Any]],
+    name: str = "",
+    source: str = "",
+) -> list[Any]:
+    """The buffers that a kernel fills, given `arguments(*inputs, *results)`.
+
+    The kernel is the one in the headers that is named as `op`, or else `name` in `source`.
+    """
     from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    class Further(ir.InputsKernel):
+        """A result after the first. It is no operation of its own."""
+
+        def should_allocate(self) -> bool:
+            return True
+
+        def get_defining_op(self) -> Any:
+            return kernel
+
+        def get_operation_name(self) -> str:
+            return kernel.get_operation_name()
 
     class Kernel(ir.ExternKernelOut):
-        def codegen(self, wrapper: Any) -> None:
-            if not vars(wrapper).get("has_funcgan_kernels"):
-                wrapper.header.splice(_source())
-                wrapper.has_funcgan_kernels = True
-            given = ", ".join(map(str, arguments(*self.inputs, self)))
-            wrapper.writeline(f"funcgan::{op.overloadpacket.__name__}({given});")
+        def get_outputs(self) -> list[Any]:
+            return [self, *further]
 
-    return ir.TensorBox.create(Kernel(layout, inputs, op_overload=op))
+        def codegen(self, wrapper: Any) -> None:
+            written = vars(wrapper).setdefault("funcgan_sources", set())
+            for text in (_source(), source):
+                if text not in written:
+                    wrapper.header.splice(text)
+                    written.add(text)
+            given = ", ".join(map(str, arguments(*self.inputs, *self.get_outputs())))
+            wrapper.writeline(f"funcgan::{name or op.overloadpacket.__name__}({given});")
+
+    further = [Further(name=None, layout=layout, inputs=[]) for layout in layouts[1:]]
+    kernel = Kernel(layouts[0], inputs, op_overload=op)
+    for buffer in further:
+        buffer.name = V.graph.register_buffer(buffer)
+    return [ir.TensorBox.create(buffer) for buffer in kernel.get_outputs()]

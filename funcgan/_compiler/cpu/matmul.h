@@ -3,15 +3,17 @@
 
 namespace funcgan {
 
-constexpr int64_t PANEL = TILE_VECTORS * LANES, DEPTH = 256, ROWS = 6, STRIP = 384;
+constexpr int64_t PANEL = TILE_VECTORS * LANES, DEPTH = 256, STRIP = 384;
+
+using Offsets = std::vector<int64_t>;
 
 struct Axis {
     int64_t size, stride;
 };
 
 // The offset of each position along nested axes, given from the innermost outwards.
-inline std::vector<int64_t> offsets(Axis inner, Axis middle = {1, 0}, Axis outer = {1, 0}) {
-    std::vector<int64_t> table(outer.size * middle.size * inner.size);
+FUNCGAN_CALLED Offsets offsets(Axis inner, Axis middle = {1, 0}, Axis outer = {1, 0}) {
+    Offsets table(outer.size * middle.size * inner.size);
     int64_t* next = table.data();
     for (int64_t i = 0; i < outer.size; i++)
         for (int64_t j = 0; j < middle.size; j++)
@@ -44,13 +46,13 @@ template <int R, int V>
 FUNCGAN_INLINE void tile(Left a, const float* panel, Result c, int64_t row, int64_t depth, int64_t tail) {
     Vector sums[R][V];
     const float* rows[R];
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int r = 0; r < R; r++) rows[r] = a.data + a.rows[row + r];
 #pragma GCC unroll 24
     for (int i = 0; i < R * V; i++) sums[i / V][i % V] = filled(0);
 #pragma GCC unroll 2
     for (const int64_t *k = a.depths, *end = k + depth; k != end; k++, panel += V * LANES) {
-#pragma GCC unroll 6
+#pragma GCC unroll 8
         for (int r = 0; r < R; r++) {
             Vector factor = filled(rows[r][*k]);
 #pragma GCC unroll 4
@@ -68,6 +70,7 @@ FUNCGAN_INLINE void tile(Left a, const float* panel, Result c, int64_t row, int6
 
 template <int V>
 FUNCGAN_CALLED void tiles(Left a, const float* panel, Result c, int64_t rows, int64_t depth, int64_t tail) {
+    constexpr int ROWS = V < TILE_VECTORS ? 8 : 6;  // Enough sums to hide each one's latency.
     int64_t row = 0;
     for (; row + ROWS <= rows; row += ROWS) tile<ROWS, V>(a, panel, c, row, depth, tail);
     for (; row + 4 <= rows; row += 4) tile<4, V>(a, panel, c, row, depth, tail);
@@ -107,22 +110,12 @@ FUNCGAN_CALLED void block(Left a, Matrix b, Result c, int64_t rows, int64_t colu
     }
 }
 
-template <typename Task>
-void for_each(int64_t count, int threads, Task task) {
-    if (threads > 1 && count > 1) {
-#pragma omp parallel for num_threads(threads)
-        for (int64_t index = 0; index < count; index++) task(index);
-    } else {
-        for (int64_t index = 0; index < count; index++) task(index);
-    }
-}
-
 FUNCGAN_CALLED void product(Left a, Matrix b, Result c, int64_t rows, int64_t columns, int64_t depth,
                             int threads) {
     int64_t panels = (columns + PANEL - 1) / PANEL, strips = (rows + STRIP - 1) / STRIP;
     if (rows * columns * depth <= (1 << 20)) threads = 1;
     strips = std::max(strips, (threads + panels - 1) / panels);
-    int64_t height = ((rows + strips - 1) / strips + ROWS - 1) / ROWS * ROWS;
+    int64_t height = ((rows + strips - 1) / strips + 23) / 24 * 24;  // Whole tiles of either height.
     for_each(strips * panels, threads, [&](int64_t index) {
         int64_t row = index / panels * height, column = index % panels * PANEL;
         if (row < rows)

@@ -34,4 +34,5 @@ def register_lowering() -> None:
         inputs = [ir.ExternKernel.realize_input(operand) for operand in (left, right)]
         for operand in inputs:
             ir.as_storage_and_layout(operand, freeze=True)
-        return kernels.call(OP, inputs, ir.FixedLayout(left.get_device(), left.get_dtype(), size), _arguments)
+        layout = ir.FixedLayout(left.get_device(), left.get_dtype(), size)
+        return kernels.call(OP, inputs, [layout], _arguments)[0]

@@ -2,12 +2,13 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #define FUNCGAN_INLINE inline __attribute__((always_inline))
-#define FUNCGAN_CALLED static __attribute__((noinline))
+#define FUNCGAN_CALLED static __attribute__((noinline, hot))
 
 namespace funcgan {
 
@@ -18,6 +19,7 @@ constexpr int64_t LANES = 16, TILE_VECTORS = 4;
 
 FUNCGAN_INLINE Vector filled(float value) { return _mm512_set1_ps(value); }
 FUNCGAN_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
+FUNCGAN_INLINE Vector root(Vector a) { return _mm512_sqrt_ps(a); }
 FUNCGAN_INLINE Vector load(const float* from, int64_t lanes = LANES) {
     return lanes == LANES ? _mm512_loadu_ps(from) : _mm512_maskz_loadu_ps((1u << lanes) - 1, from);
 }
@@ -40,6 +42,7 @@ FUNCGAN_INLINE __m256i first(int64_t lanes) {
 }
 FUNCGAN_INLINE Vector filled(float value) { return _mm256_set1_ps(value); }
 FUNCGAN_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+FUNCGAN_INLINE Vector root(Vector a) { return _mm256_sqrt_ps(a); }
 FUNCGAN_INLINE Vector load(const float* from, int64_t lanes = LANES) {
     return lanes == LANES ? _mm256_loadu_ps(from) : _mm256_maskload_ps(from, first(lanes));
 }
@@ -52,6 +55,27 @@ FUNCGAN_INLINE Vector interleave(Vector a, Vector b, bool upper) {
 }
 
 #endif
+
+template <typename Task>
+void for_each(int64_t count, int threads, Task task) {
+    if (threads > 1 && count > 1) {
+#pragma omp parallel for num_threads(threads)
+        for (int64_t index = 0; index < count; index++) task(index);
+    } else {
+        for (int64_t index = 0; index < count; index++) task(index);
+    }
+}
+
+// Calls task(start, lanes) for each vector of `size` floats.
+template <typename Task>
+FUNCGAN_INLINE void for_each_vector(int64_t size, int threads, Task task) {
+    constexpr int64_t PART = 1 << 14;
+    for_each((size + PART - 1) / PART, threads, [=](int64_t part) __attribute__((hot, flatten)) {
+        int64_t start = part * PART, end = std::min(size, start + PART);
+        for (; start + LANES <= end; start += LANES) task(start, LANES);
+        if (start < end) task(start, end - start);
+    });
+}
 
 // Interleaving rows i and i + LANES / 2, log2(LANES) times over, transposes a square block.
 FUNCGAN_INLINE void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride) {

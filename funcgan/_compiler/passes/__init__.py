@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import fx
 
-from funcgan._compiler.passes import fold_zeros, layouts, merge_products, share, tidy
+from funcgan._compiler.passes import fold_zeros, layouts, merge_products, plain_indexing, share, tidy
 
 
 class Pass(Protocol):
@@ -27,10 +27,11 @@ def name_of(graph_pass: Pass) -> str:
 
 def run(passes: Iterable[Pass], module: fx.GraphModule) -> None:
     """The pass `tidy` must have run before any other pass."""
-    if layouts.reads_strides(module):
-        return
-    with layouts.kept(module):
-        for graph_pass in passes:
-            if name_of(graph_pass) not in disabled:
-                graph_pass.run(module)
+    if layouts.reads_strides(module) and name_of(plain_indexing) not in disabled:
+        plain_indexing.run(module)
+    if not layouts.reads_strides(module):
+        with layouts.kept(module):
+            for graph_pass in passes:
+                if name_of(graph_pass) not in disabled:
+                    graph_pass.run(module)
     module.recompile()

@@ -1,7 +1,7 @@
 """What every pass uses to read and change a functional ATen graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,13 @@ def is_attention(target: Any) -> bool:
     return str(target).startswith(("aten._scaled_dot_product", "funcgan.attention"))
 
 
+def is_elementwise(node: Any) -> bool:
+    """Whether it makes one tensor from positional operands that broadcast to it."""
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or not isinstance(value(node), Tensor):
+        return False
+    return not any(isinstance(given, fx.Node | torch.memory_format) for given in node.kwargs.values())
+
+
 def alike(first: Any, second: Any) -> bool:
     """Whether one node can stand in for the other."""
     a, b = (node.meta.get("val") if isinstance(node, fx.Node) else None for node in (first, second))
@@ -52,6 +59,10 @@ def call(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 def item(node: fx.Node, index: int) -> fx.Node:
     return call(operator.getitem, node, index)
+
+
+def reshaped(node: fx.Node, shape: Sequence[int]) -> fx.Node:
+    return node if value(node).shape == tuple(shape) else call(aten.reshape.default, node, list(shape))
 
 
 def filled(like: fx.Node, fill: float) -> fx.Node:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from funcgan._compiler.passes.editing import aten, call, is_attention
 
+_REINTERPRETING = (aten.view_as_complex.default, aten.view.dtype)
 _FORMATS = (torch.contiguous_format, torch.channels_last)
 # Beside the pointwise ops and views, and each also with the suffix _backward.
 _ANY_LAYOUT = {
@@ -22,12 +23,12 @@ _ANY_LAYOUT = {
 
 def reads_strides(module: fx.GraphModule) -> bool:
     """Such a graph addresses memory itself, so no layout in it may change."""
-    return any(
-        "as_strided" in str(node.target) or "view_as_" in str(node.target) for node in module.graph.nodes
-    )
+    return any("as_strided" in str(node.target) for node in module.graph.nodes)
 
 
 def _may_rely_on_layout(target: Any) -> bool:
+    if target in _REINTERPRETING:
+        return True
     if not hasattr(target, "overloadpacket") or target.is_view or torch.Tag.pointwise in target.tags:
         return False
     if target.overloadpacket.__name__ == "wait_tensor":
@@ -46,6 +47,8 @@ def _format(operand: Any) -> torch.memory_format | None:
 
 
 def _formats(node: Any) -> list[torch.memory_format | None]:
+    if node.target in _REINTERPRETING:
+        return [torch.contiguous_format]
     formats = list(map(_format, node.args))
     if is_attention(node.target):  # It takes on trust that rows are dense, as in a view of a dropped copy.
         for index, declared in enumerate(node.target._schema.arguments):

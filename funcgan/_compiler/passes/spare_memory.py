@@ -1,0 +1,49 @@
+"""Does for a graph that runs op by op what Inductor does by itself. No pass may follow this one.
+
+A copy that is there to fix a layout is made only if it changes one, and arithmetic overwrites an operand
+that nothing else needs.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from funcgan._compiler.passes.editing import alike, aten, is_call
+
+_IN_PLACE = {getattr(aten, x).Tensor: getattr(aten, f"{x}_").Tensor for x in ("add", "sub", "mul", "div")}
+_MAKERS = (*_IN_PLACE, aten.convolution.default, aten.mm.default, aten.sqrt.default)
+
+
+def _is_new_memory(node: Any) -> bool:
+    if is_call(node, operator.getitem):
+        return _is_new_memory(node.args[0])
+    if getattr(node.target, "namespace", None) != "aten" or "unsafe" in str(node.target):
+        return False  # It may give a view without declaring it.
+    return all(result.alias_info is None for result in node.target._schema.returns)
+
+
+def _spare_copies(graph: fx.Graph) -> None:
+    output, given = graph.output_node(), set()
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source: Any = node.args[0]
+        if "memory_format" not in node.kwargs or getattr(source.meta.get("val"), "is_complex", bool)():
+            continue
+        if output in node.users:  # A result has memory of its own.
+            if source in given or not _is_new_memory(source):
+                continue
+            given.add(source)
+        node.target = aten.contiguous.default
+
+
+def _may_overwrite(node: Any) -> bool:
+    if not is_call(node, *_IN_PLACE) or not is_call(first := node.args[0], *_MAKERS):
+        return False
+    return alike(node, first) and node is max(first.users) and all(map(_is_new_memory, first.users))
+
+
+def run(module: fx.GraphModule) -> None:
+    _spare_copies(module.graph)
+    for node in list(filter(_may_overwrite, module.graph.nodes)):
+        node.target = _IN_PLACE[node.target]
+    module.recompile()
