@@ -9,19 +9,22 @@ from typing import Annotated
 import measure
 import torch
 import typer
-from routes import ByHand, Funcgan
+from routes import ByHand, Funcgan, channels_last_is_faster
 from workloads import WORKLOADS
 
 from funcgan._compiler import passes
 from funcgan._compiler import routes as compiler_routes
-from funcgan._compiler.passes import channels_last, together, weight_gradients
+from funcgan._compiler.passes import channels_last, reuse_gradients, together, weight_gradients
 
 ROOT = Path(__file__).parents[1]
 TIMED = ("dcgan-64", "stylegan2-128")
 VARIANTS: dict[str, tuple[str, tuple[passes.Pass, ...]]] = {  # The value of compile, and the graph passes.
     "compiled": ("require", compiler_routes.PASSES["cuda"]),
     "CUDA graph": ("reduce-overhead", compiler_routes.PASSES["cuda"]),
-    "CUDA graph, channels-last": ("reduce-overhead", (weight_gradients, channels_last, together)),
+    "CUDA graph, channels-last": (
+        "reduce-overhead",
+        (weight_gradients, reuse_gradients, channels_last, together),
+    ),
 }
 
 
@@ -55,7 +58,8 @@ def main(
     torch.backends.cudnn.benchmark = True
     rows = []
     for name in TIMED:
-        tasks = {"loop": ByHand(WORKLOADS[name], device, precision="bf16").cycle}
+        last = channels_last_is_faster(WORKLOADS[name], device, precision="bf16")
+        tasks = {"loop": ByHand(WORKLOADS[name], device, last, precision="bf16").cycle}
         routes = {variant: prepared(name, variant, device) for variant in VARIANTS}
         times = measure.interleaved(
             tasks | {variant: route.cycle for variant, route in routes.items()}, device
@@ -66,7 +70,7 @@ def main(
         ]
         if WORKLOADS[name].method == "stylegan2":
             measure.print_table(
-                routes["compiled"].phases_beside(ByHand(WORKLOADS[name], device, precision="bf16"))
+                routes["compiled"].phases_beside(ByHand(WORKLOADS[name], device, last, precision="bf16"))
             )
     measure.print_table(rows)
     measure.save(out, {**measure.machine(device), "tests_passed": not failed, "results": rows})

@@ -1,9 +1,6 @@
-"""What surrounds the step: `fit` beside the bare step, and the time until a new process has compiled."""
+"""What `fit` adds to the bare step."""
 
 import functools
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,12 +12,6 @@ from routes import Funcgan
 from workloads import WORKLOADS
 
 import funcgan as fg
-
-STARTUP = """
-import measure, routes, workloads
-measure.use_threads(1)
-routes.Funcgan(workloads.WORKLOADS["dcgan"], measure.CPU, compile="require").cycle()
-"""
 
 
 def fit_share(name: str, steps: int) -> dict[str, Any]:
@@ -44,25 +35,12 @@ def fit_share(name: str, steps: int) -> dict[str, Any]:
     return {"workload": name, "steps": steps, **shares}
 
 
-def startup() -> dict[str, float]:
-    """Seconds from starting Python to the end of the DCGAN's first cycle."""
-    with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}  # Precompiled headers too.
-
-        def start() -> None:
-            subprocess.run([sys.executable, "-c", STARTUP], cwd=Path(__file__).parent, env=env, check=True)
-
-        return {"cold seconds": measure.seconds(start), "cached seconds": measure.seconds(start)}
-
-
 def main(out: Path = Path("runs/benchmarks/overhead.json")) -> None:
-    starts = startup()
     measure.use_threads(1)
     shares = [fit_share("mlp-small", 20_000), fit_share("dcgan", 60)]
     print("The share of the bare step's rate")
     measure.print_table(shares)
-    measure.print_table([starts])
-    measure.save(out, {**measure.machine(), "fit": shares, "startup": starts})
+    measure.save(out, {**measure.machine(), "fit": shares})
 
 
 if __name__ == "__main__":

@@ -114,8 +114,9 @@ class ByHand:
     ) -> None:
         generator, critic, self.real = build(workload, device)
         if channels_last:
-            generator, critic = (net.to(memory_format=torch.channels_last) for net in (generator, critic))
-            self.real = fg.tree.map(lambda x: x.contiguous(memory_format=torch.channels_last), self.real)
+            layout: Any = {"memory_format": torch.channels_last}
+            generator, critic = generator.to(**layout), critic.to(**layout)
+            self.real = fg.tree.map(lambda images: images.contiguous(**layout), self.real)
         loops: dict[str, tuple[Any, int]] = {
             "wgan_gp": (WganLoop, N_CRITIC),
             "stylegan2": (StyleLoop, 16),
@@ -123,12 +124,6 @@ class ByHand:
         }
         kind, self._steps = loops[workload.method]
         self.loop = kind(generator, critic, workload.latent_shape, **options)
-
-    @classmethod
-    def in_each_format(cls, workload: Workload, device: torch.device, **options: Any) -> list["ByHand"]:
-        """Contiguous, then channels-last if the samples are images."""
-        formats = (False, True)[: 1 + (len(workload.sample_shape) == 3)]
-        return [cls(workload, device, channels_last, **options) for channels_last in formats]
 
     def step(self) -> None:
         self.loop.critic_update(self.real)
@@ -153,6 +148,14 @@ class ByHand:
             net: (flat(held) - start[net], flat([moments[net][param]["exp_avg"] for param in held]))
             for net, held in params.items()
         }
+
+
+def channels_last_is_faster(workload: Workload, device: torch.device, **options: Any) -> bool:
+    if len(workload.sample_shape) != 3:
+        return False
+    loops = {str(last): ByHand(workload, device, last, **options) for last in (False, True)}
+    times = measure.interleaved({name: functools.partial(x.run, 1) for name, x in loops.items()}, device, 5)
+    return statistics.median(times["True"]) < statistics.median(times["False"])
 
 
 @contextmanager

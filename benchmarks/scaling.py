@@ -5,22 +5,21 @@ from pathlib import Path
 
 import measure
 import typer
-from routes import NEVER, ByHand, Funcgan
+from routes import NEVER, ByHand, Funcgan, channels_last_is_faster
 from workloads import WORKLOADS, Workload
 
 
 def figures(workload: Workload, rounds: int) -> dict[str, object]:
     ours = Funcgan(workload, measure.CPU, NEVER, compile="require")
-    times = measure.interleaved(
-        {"loop": ByHand(workload, measure.CPU).step, "ours": ours.step}, rounds=rounds
-    )
+    loop_of = functools.partial(ByHand, workload, measure.CPU, channels_last_is_faster(workload, measure.CPU))
+    times = measure.interleaved({"loop": loop_of().step, "ours": ours.step}, rounds=rounds)
     loop, compiled = (measure.summary(own, times["loop"]) for own in times.values())
     return {
         "workload": workload.title,
         "loop ms": loop["ms"],
         "compiled ms": compiled["ms"],
         "speed-up": compiled["speedup"],
-        "loop MB": measure.peak_megabytes(lambda: ByHand(workload, measure.CPU).step()),
+        "loop MB": measure.peak_megabytes(lambda: loop_of().step()),
         "compiled MB": measure.peak_megabytes(functools.partial(ours.from_scratch, 1)),
     }
 

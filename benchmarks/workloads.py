@@ -140,7 +140,7 @@ def build(workload: Workload, device: torch.device) -> tuple[nn.Module, nn.Modul
     torch.manual_seed(0)
     generator, critic = workload.nets()
     real = torch.rand(workload.batch_size, *workload.sample_shape) * 2 - 1
-    batch = real.to(device)
+    batch: Any = real.to(device)
     if workload.distance:
         batch = (torch.randn(workload.batch_size, *workload.latent_shape).to(device), batch)
     return generator.to(device), critic.to(device), batch

@@ -12,7 +12,9 @@ def _on_the_path(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
 
 
-@pytest.mark.parametrize(("name", "steps"), [("mlp-small", 5), ("dcgan-norm", 5), ("stylegan2", 1)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("mlp-small", 5), ("dcgan-norm", 5), ("stylegan2", 1), ("dcgan-r1", 1)]
+)
 def test_the_hand_written_loop_makes_the_same_update(name, steps):
     from routes import ByHand, Funcgan, check_same, recorded_draws
     from workloads import WORKLOADS
@@ -22,7 +24,7 @@ def test_the_hand_written_loop_makes_the_same_update(name, steps):
     ours.step()
     with recorded_draws() as draws:
         update = ours.update(steps)
-    assert check_same(name, update, ByHand(workload, cpu).update(steps, draws)) < 0.02
+    assert check_same(name, update, ByHand(workload, cpu, name != "mlp-small").update(steps, draws)) < 0.02
     longer = {net: (1.05 * change, moment) for net, (change, moment) in update.items()}
     with pytest.raises(SystemExit, match="does not compute"):
         check_same(name, longer, update)

@@ -68,7 +68,7 @@ def _connected(node: fx.Node, remaining: set[fx.Node]) -> list[fx.Node]:
     return sorted(found)
 
 
-def _update(steps: list[fx.Node]) -> _Update:
+def _update(steps: list[Any]) -> _Update:
     operands = list(dict.fromkeys(x for step in steps for x in step.all_input_nodes if x not in steps))
     places: dict[Any, int] = {node: index for index, node in enumerate([*operands, *steps])}
     lines = []

@@ -54,8 +54,8 @@ def run(module: fx.GraphModule) -> None:
         if (base := traced.get(node)) is None:
             return None
         writes = is_call(node, aten.as_strided_scatter.default)
-        sizes, strides, offset = (*node.args[1 + writes :], None)[:3]
-        start = 0 if offset is None else offset - base.storage_offset()
+        sizes, strides, *offset = node.args[1 + writes :]
+        start = 0 if offset in ([], [None]) else offset[0] - base.storage_offset()
         end = start + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         order, inner = _memory_order(base.shape, base.stride()), _memory_order(sizes, strides)
         if order is None or start < 0 or end > base.numel() or 0 in sizes:

@@ -44,7 +44,7 @@ def _is_ones(node: Any) -> bool:
     return is_call(node, aten.full.default) and node.args[1] == 1
 
 
-def _times(tensor: fx.Node, factors: fx.Node) -> fx.Node:
+def _times(tensor: Any, factors: fx.Node) -> fx.Node:
     return call(
         aten.mul.Tensor, tensor, reshaped(factors, [len(value(factors)), *[1] * (value(tensor).ndim - 1)])
     )

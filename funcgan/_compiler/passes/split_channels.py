@@ -33,7 +33,7 @@ def _parts(node: Any) -> tuple[int, int] | None:
     return (before[0], before[1]) if merges else None
 
 
-def _split(node: fx.Node, parts: tuple[int, int], axes: int) -> fx.Node:
+def _split(node: Any, parts: tuple[int, int], axes: int) -> fx.Node:
     shape = (1,) * (axes - value(node).ndim) + value(node).shape
     if shape[1] == 1:
         return node
