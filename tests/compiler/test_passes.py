@@ -10,6 +10,7 @@ from compiler.interpreter import CPU_PASSES
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import funcgan as fg
 from funcgan import _trees
@@ -109,8 +110,14 @@ def mlp_like():
     return (24,), [nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 24), nn.LeakyReLU()]
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 @settings(max_examples=20)
 @given(convolutional() | dense())
+@example(((2, 4, 4), [Checkpointed(nn.Conv2d(2, 3, 3), nn.Tanh()), nn.Flatten()]))
 @example(dcgan_like())
 @example(((3, 5, 5), [nn.Conv2d(3, 6, 1), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 1), nn.Flatten()]))
 @example(((3, 5, 5), [nn.Conv2d(3, 6, 3), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 3), nn.Flatten()]))
