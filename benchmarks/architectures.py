@@ -1,6 +1,7 @@
 """Nets of the kinds that adversarial losses train today, in plain PyTorch."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -106,7 +107,12 @@ def spectral_distance(fake: Tensor, real: Tensor) -> Tensor:
 
 def transformers(width: int = 64) -> Nets:
     def net(outputs: int) -> nn.Module:
-        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        options: dict[str, Any] = {
+            "dropout": 0.0,
+            "activation": "gelu",
+            "batch_first": True,
+            "norm_first": True,
+        }
         blocks = (nn.TransformerEncoderLayer(width, 4, 2 * width, **options) for _ in range(2))
         return nn.Sequential(nn.Linear(8, width), *blocks, nn.Linear(width, outputs))
 

@@ -92,7 +92,9 @@ def run(
     saved = (result["cycle"][LOOP]["ms"] - result["cycle"][COMPILED]["ms"]) / 1e3 / main.game.cycle
     result["compile_seconds"] = compile_seconds
     result["break_even_step"] = math.ceil(compile_seconds / saved) if saved > 0 else None
-    tasks = {name: functools.partial(route.from_scratch, steps + 1) for name, route in ours.items()}
+    tasks: dict[str, measure.Task] = {
+        name: functools.partial(route.from_scratch, steps + 1) for name, route in ours.items()
+    }
     tasks[LOOP] = lambda: loop().run(steps + 1)
     if precision != "fp32":
         tasks[f"loop, {precision}"] = lambda: loop(precision=precision).run(steps + 1)

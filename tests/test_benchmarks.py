@@ -32,7 +32,7 @@ def test_the_hand_written_loop_makes_the_same_update(name, steps):
         check_same(
             name,
             update,
-            ByHand(workload, cpu).update(steps, [draw.flip(0) for draw in draws[:1]] + draws[1:]),
+            ByHand(workload, cpu).update(steps, [-draws[0], *draws[1:]]),
         )
 
 
