@@ -6,6 +6,7 @@ pass, is done once. One graph for each set of due phases would compile the criti
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -45,8 +46,16 @@ class Plan:
         neighbours = itertools.groupby(stages, lambda x: x.rhythm if spec.accumulate == 1 else x)
         self._groups = [tuple(group) for _, group in neighbours]
         self._calls: dict[tuple[Stage, ...], Call] = {}
+        self._last_start = max(phase.start for phase in spec.phases)
+        self._cycle = math.lcm(*(phase.every for phase in spec.phases))
+        self._calls_at = functools.lru_cache(256)(self._find_calls)
 
     def calls(self, step: int) -> list[Call]:
+        if step >= self._last_start:
+            step = self._last_start + (step - self._last_start) % self._cycle
+        return self._calls_at(step)
+
+    def _find_calls(self, step: int) -> list[Call]:
         return [self.call(due) for group in self._groups if (due := _due(group, step))]
 
     def every_call(self) -> list[Call]:

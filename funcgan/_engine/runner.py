@@ -49,10 +49,10 @@ class Runner:
 
     def step(self, state: State, batch: Batch, donor: State | None = None) -> tuple[State, Info]:
         """`donor` is given up before the kernels run, if they can then free its tensors as they go."""
-        state = self._with_settings(state)
-        if self._own_batches is None and not _transforms.purpose():
+        state, purpose = self._with_settings(state), _transforms.purpose()
+        if self._own_batches is None and not purpose:
             state = self.follower.follow(state)
-        if _transforms.in_transform() or _transforms.purpose() == "trace":
+        if purpose == "trace" or _transforms.in_transform():
             batch = batch if _transforms.in_transform() else tree.map(Tensor.detach, batch)
             return step(self.stages, state, batch, self._shard(state))
         if torch.is_inference_mode_enabled():
@@ -64,7 +64,7 @@ class Runner:
             self._strays = min(self._strays, 0)
         elif self.compiler.mode and (plan is None or self.compiler.mode != "trace"):
             self._note_stray(plan is not None)
-        if plan is None or _transforms.purpose():
+        if plan is None or purpose:
             return step(self.stages, state, unpack(packed_batch), unpack(shard))
         flat, info, now = packed(state), {}, state.step
         calls = plan.calls(now)
@@ -106,8 +106,8 @@ class Runner:
                 f"Expected a State, got {type(state).__name__}. Start with state = game.init(), "
                 "then call state, info = game.step(state, batch)."
             )
-        for name, net in self.spec.nets.items():
-            if _transforms.purpose() != "trace" and net.settings.follow():
+        for name, net in self.spec.nets.items() if _transforms.purpose() != "trace" else ():
+            if net.settings.follow():
                 buffers = state.buffers[name]
                 state = state.replace(
                     buffers=state.buffers | {name: buffers | net.settings.buffers_set(buffers)}

@@ -50,7 +50,12 @@ class Adversaries:
     """The nets "generator" and "critic", as a recipe's losses use them."""
 
     def __init__(
-        self, latents: Latents, loss: losses.Loss, per_sample: bool, options: GeneratorOptions
+        self,
+        latents: Latents,
+        loss: losses.Loss,
+        per_sample: bool,
+        options: GeneratorOptions,
+        same_fakes: bool = False,
     ) -> None:
         check_loss(loss)
         if not isinstance(options.get("augment"), Augment | None):
@@ -59,6 +64,7 @@ class Adversaries:
             )
         check_names(options, GeneratorOptions)
         self.latents, self.loss, self.per_sample = latents, loss, per_sample
+        self._same_fakes = same_fakes
         self._options: dict[str, Any] = dict(options)
         self._ema, self._augment = self._options.pop("ema", None), self._options.pop("augment", None)
         self.terms = Terms(self._options.pop("terms", ()))
@@ -70,6 +76,7 @@ class Adversaries:
         return self.latents.draw(ctx.key(), count, ctx.dtype)
 
     def generate(self, ctx: Context, count: int, labels: Labels) -> Tensor:
+        ctx = ctx.shared() if self._same_fakes else ctx
         return ctx.net("generator")(self.draw(ctx, count), *labels)
 
     def view(self, ctx: Context) -> View:

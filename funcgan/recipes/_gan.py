@@ -42,6 +42,7 @@ def gan(
     penalties: Sequence[Penalty] = (),
     order: str = "alternating",
     n_critic: int = 1,
+    same_fakes: bool = False,
     generator_optimizer: optim.AnyOptimizer = _ADAM,
     critic_optimizer: optim.AnyOptimizer = _ADAM,
     per_sample: bool = False,
@@ -60,6 +61,8 @@ def gan(
             "extragradient" takes such a step on trial, and applies the gradients found there to today's
             parameters.
         n_critic: The critic's updates to each of the generator's.
+        same_fakes: Whether both updates take the same latents, as in DCGAN's code. The step then makes one
+            generator pass, if `n_critic` is 1 and no penalty is lazy.
         generator_optimizer: The generator's optimiser.
         critic_optimizer: The critic's optimiser.
         per_sample: Whether penalties take each sample's gradient alone, by `vmap`.
@@ -71,7 +74,7 @@ def gan(
     _checks.whole("n_critic", n_critic)
     if order != "alternating" and n_critic != 1:
         raise InputError(f"order={order!r} moves both players on every step, so n_critic must be 1.")
-    pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)
+    pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options, same_fakes)
     judge = PenalisedCritic(pair, penalties)
     phases = judge.phases()
     if order == "alternating":

@@ -103,3 +103,20 @@ def test_other_shapes_run_as_graphs_until_there_are_too_many(traced, monkeypatch
             assert_trees_close(game.step(state, batch), make(False).step(state, batch), atol=1e-10)
             saves.append(flops(game.step, state, batch) < flops(make(False).step, state, batch))
     assert saves == [True, True, False, True]
+
+
+def test_the_gan_recipe_saves_a_generator_pass_and_r1_two_of_the_critics(traced):
+    generator = nn.Sequential(nn.ConvTranspose2d(3, 2, 4), nn.Tanh()).double()
+    critic = nn.Sequential(nn.Conv2d(2, 4, 3), nn.LeakyReLU(), nn.Conv2d(4, 1, 2), nn.Flatten()).double()
+    batch, r1 = randn(5, 2, 4, 4), [fg.recipes.Penalty("r1", 1.0)]
+
+    def kernels(same_fakes):
+        game = fg.recipes.gan(generator, critic, (3, 1, 1), penalties=r1, same_fakes=same_fakes)
+        state, _ = game.step(game.init(), batch)
+        with torch.profiler.profile() as profile:
+            game.step(state, batch)
+        return {event.key: event.count for event in profile.key_averages()}
+
+    apart, same = kernels(False), kernels(True)
+    assert apart["aten::tanh"] == 2 and same["aten::tanh"] == 1
+    assert same["aten::leaky_relu_backward"] == 4  # R1's two, the fakes' and the generator's.

@@ -4,6 +4,21 @@
 
 namespace funcgan {
 
+struct Axis {
+    int64_t size, stride;
+};
+
+// The offset of each position along nested axes, given from the innermost outwards.
+FUNCGAN_CALLED Offsets offsets(Axis inner, Axis middle = {1, 0}, Axis outer = {1, 0}) {
+    Offsets table(outer.size * middle.size * inner.size);
+    int64_t* next = table.data();
+    for (int64_t i = 0; i < outer.size; i++)
+        for (int64_t j = 0; j < middle.size; j++)
+            for (int64_t k = 0; k < inner.size; k++)
+                *next++ = i * outer.stride + j * middle.stride + k * inner.stride;
+    return table;
+}
+
 struct Images {
     int64_t height, width, channels;  // The channels of one group.
     int64_t row() const { return width * channels; }

@@ -7,21 +7,6 @@ constexpr int64_t PANEL = TILE_VECTORS * LANES, DEPTH = 256, STRIP = 384;
 
 using Offsets = std::vector<int64_t>;
 
-struct Axis {
-    int64_t size, stride;
-};
-
-// The offset of each position along nested axes, given from the innermost outwards.
-FUNCGAN_CALLED Offsets offsets(Axis inner, Axis middle = {1, 0}, Axis outer = {1, 0}) {
-    Offsets table(outer.size * middle.size * inner.size);
-    int64_t* next = table.data();
-    for (int64_t i = 0; i < outer.size; i++)
-        for (int64_t j = 0; j < middle.size; j++)
-            for (int64_t k = 0; k < inner.size; k++)
-                *next++ = i * outer.stride + j * middle.stride + k * inner.stride;
-    return table;
-}
-
 struct Left {  // Element (i, k) is data[rows[i] + depths[k]].
     const float* data;
     const int64_t *rows, *depths;
@@ -128,14 +113,16 @@ FUNCGAN_CALLED void product(Left a, Matrix b, Result c, int64_t rows, int64_t co
 // Operands of any strides, and a contiguous result.
 FUNCGAN_CALLED void matmul(Matrix a, Matrix b, float* c, int64_t batches, int64_t rows, int64_t columns,
                            int64_t depth, int threads) {
-    auto a_rows = offsets({rows, a.row_stride});
-    auto a_depths = offsets({depth, a.column_stride});
-    auto c_rows = offsets({rows, columns});
+    static thread_local Offsets tables;  // Allocating them would be felt in a small product.
+    if (int64_t(tables.size()) < 2 * rows + depth) tables.resize(2 * rows + depth);
+    int64_t *a_rows = tables.data(), *c_rows = a_rows + rows, *a_depths = c_rows + rows;
+    for (int64_t i = 0; i < rows; i++) a_rows[i] = i * a.row_stride, c_rows[i] = i * columns;
+    for (int64_t k = 0; k < depth; k++) a_depths[k] = k * a.column_stride;
     bool by_batch = batches >= threads && batches * rows * columns * depth > (1 << 20);
     for_each(batches, by_batch ? threads : 1, [&](int64_t batch) {
-        product({a.data + batch * a.batch_stride, a_rows.data(), a_depths.data()},
+        product({a.data + batch * a.batch_stride, a_rows, a_depths},
                 {b.data + batch * b.batch_stride, 0, b.row_stride, b.column_stride},
-                {c + batch * rows * columns, c_rows.data(), false}, rows, columns, depth,
+                {c + batch * rows * columns, c_rows, false}, rows, columns, depth,
                 by_batch ? 1 : threads);
     });
 }
