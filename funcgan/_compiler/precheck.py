@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from funcgan import _collectives
-from funcgan._compiler import trace, value_checks
+from funcgan._compiler import passes, trace, value_checks
+from funcgan._compiler.dispatch import _building
 from funcgan._compiler.passes import tidy
 from funcgan._compiler.passes.editing import is_random
 
@@ -21,10 +22,11 @@ class Precheck(NamedTuple):
 
 def of(traced: fx.GraphModule, inputs: Sequence[Tensor]) -> Precheck | None:
     """`None` if a check is of what a net computes, or of anything else that must not be done twice."""
-    module = trace.functionalize(traced, inputs, None)
+    with _building:
+        module = trace.functionalize(traced, inputs, None)
     if not value_checks.add(module):
         return None
-    tidy.run(module)
+    passes.run([tidy], module)  # So that `ones_like(logits)` no longer depends on a net.
     output: Any = module.graph.output_node()
     output.args = (output.args[0][-1],)
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))

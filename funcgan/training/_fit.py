@@ -159,7 +159,7 @@ def fit(
             contextlib.closing(_feed.stream_of(data, sources, state.step, state.key, rank, ranks))
         )
         first = next(stream)
-        if donor is not None:
+        if donor is not None and donor.step < state.step:  # The checkpoint has taken its place.
             give_up(donor)
         if state.step < steps:
             game.prepare(state, first)
@@ -188,6 +188,8 @@ def fit(
             game, state, steps, log_every, save_every, window, folder, callbacks, rates, rank == 0, bar, saved
         )
         del state  # Its memory is the loop's to reuse, unless the caller holds it too.
+        if donor is not None:
+            give_up(donor)
         with Signals() as signals, _processes.telling_at_once(ranks):
             stop = loop.run(first, stream, signals, ranks)
             bar.close()

@@ -154,6 +154,14 @@ def test_fit_holds_no_state_but_the_current_one(game, start, tmp_path):
     assert 6 <= counts[1] <= counts[0] and "donated" in repr(state)
 
 
+def test_fit_leaves_a_donated_state_alone_if_the_first_batch_does_not_fit():
+    game = new_game()
+    state = game.init()
+    with pytest.raises(InputError, match="failed in"):
+        fg.fit(game, state, [(torch.zeros(4, 7), *batch()[1:])], steps=1, donate=True)
+    identical(state, game.init())
+
+
 @pytest.mark.parametrize("failure", [IndexError, OSError, KeyboardInterrupt, DivergedError, MemoryError])
 def test_a_run_that_fails_keeps_a_whole_state(game, failure, tmp_path, monkeypatch):
     def batches():

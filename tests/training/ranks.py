@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from training_kit import assert_identical, points, train, wgan
 
 import funcgan as fg
+from funcgan._engine import donation
 from funcgan.cli import main
 from funcgan.errors import FuncganError
 from funcgan.training import _checkpoint, _processes
@@ -91,13 +92,16 @@ def steps_without_a_batch_are_not_kept():
             raise OSError("The disk is gone.")
         yield from points(400).split(8)
 
-    game = wgan()
+    game = wgan(compile="trace", n_critic=1)
     with pytest.raises(OSError if rank else FuncganError, match=r"disk is gone|could not read its data"):
         train(game, "failed", 50, batches(), save_every=50)
     like = game.init()
     saved = _processes.on_first(lambda: fg.load_checkpoint("failed", like), 2)
     assert 4 <= saved.step <= 5
-    assert_identical(saved, train(game, None, saved.step, points(40).split(8)))
+    state = like
+    for batch in points(40).split(8)[: saved.step]:
+        state, _ = game.step(state, batch)
+    assert_identical(saved, state)
 
 
 def the_group_is_terminated():
@@ -136,6 +140,7 @@ def torchrun_is_interrupted():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    donation.WORTHWHILE = 0  # So that `fit` donates even these small states.
     fg.distributed.init("cpu", timeout=120)
     rank = fg.distributed.rank()
     Path(sys.argv[1], str(rank)).mkdir()

@@ -4,9 +4,11 @@ Left alone it puts all of an optimiser's loops into one kernel, which needs both
 is the same either way.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch import Tensor
 from torch._inductor import memory
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.virtualized import V
@@ -23,7 +25,9 @@ def _reads_a_large_input(node: Any) -> bool:
     return not _large_reads(node).isdisjoint(V.graph.graph_inputs)
 
 
-def early() -> AbstractContextManager[None]:
+def early(inputs: Sequence[Tensor]) -> AbstractContextManager[None]:
+    if all(x.nbytes < handover.LARGE for x in inputs):
+        return nullcontext()
     is_full, can_join = CppScheduling.ready_to_flush, CppScheduling.can_fuse_horizontal
 
     def ends_kernel(self: Any) -> bool:

@@ -127,7 +127,7 @@ def compile_graph(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # AOTAutograd's cache would skip `keep`. Its wrapper is not needed: the graph mutates nothing.
         autograd_config.patch(enable_autograd_cache=False),
-        freeing.early(),
+        freeing.early(inputs),
     ):
         examples = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
         compile_fx.compile_fx(module, examples, inner_compile=keep, config_patches=_options(clean))
