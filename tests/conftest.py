@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("quick")
+gc.set_threshold(50_000, 10, 10)  # Tracing makes many objects, and collecting took a tenth of its time.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start.
 

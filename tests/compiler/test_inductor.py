@@ -163,8 +163,7 @@ def test_the_number_of_threads_may_change():
         torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("keeps_entry", [True, False])
-def test_a_damaged_cache_is_rebuilt(keeps_entry, tmp_path):
+def test_a_damaged_cache_is_rebuilt(tmp_path):
     script = (
         "import torch, funcgan as fg; print(fg.jit(torch.sign, compile='require')(torch.tensor(-4.0)).item())"
     )
@@ -177,12 +176,14 @@ def test_a_damaged_cache_is_rebuilt(keeps_entry, tmp_path):
         return "compiling" in done.stderr
 
     assert compiles()
-    for path in (path for path in tmp_path.rglob("*") if path.is_file()):
-        if keeps_entry:
-            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-        elif path.parent.name == "funcgan":
+    built = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for path in built:
+        if path.parent.name == "funcgan":
             path.unlink()
         elif path.suffix == ".so":
             path.write_bytes(b"")  # As a kill during linking leaves it.
     assert compiles()
-    assert not keeps_entry or not compiles()
+    for path, content in built.items():
+        path.write_bytes(content[: len(content) // 2])
+    assert compiles()
+    assert not compiles()
