@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcgan import _collectives, _transforms, _trees, tree
 from funcgan._compiler.dispatch import Compiler, is_built
-from funcgan._engine import donation
+from funcgan._engine import donation, shapes
 from funcgan._engine.context import Context
 from funcgan._engine.evaluation import Evaluation
 from funcgan._engine.live import Follower
@@ -20,11 +20,10 @@ from funcgan._engine.state import State, give_up, packed, unpacked_on_demand
 from funcgan._engine.step import Stage, stages_of, step
 from funcgan._input_gradients import Scope
 from funcgan._modules.draws import KeyedDraws
-from funcgan._packing import Layout, Packed, Slot, dense, pack, unpack
+from funcgan._packing import Layout, Packed, dense, pack, unpack
 from funcgan.errors import FuncganWarning, InputError
 
 _STRAY_PATIENCE = 20
-_TRACED_SHAPES = 8  # Tracing takes seconds, which data of endless shapes would never earn back.
 
 
 class _Route(NamedTuple):
@@ -41,10 +40,10 @@ class Runner:
         solo = stages_of(spec)
         self.stages: list[Stage] = solo if own_batches is None else [EachMember(x, own_batches) for x in solo]
         self._plan = Plan(spec, self.stages, compiler)
-        self._for_strays = Plan(spec, self.stages, Compiler("trace", compiler.verify, quiet=True))
+        traced = Plan(spec, self.stages, Compiler("trace", compiler.verify, quiet=True))
+        self._plans: dict[str | None, Plan | None] = {"compiled": self._plan, "traced": traced, None: None}
         self._routes: dict[Layout, _Route] = {}
-        self._first_of_kind: dict[object, Layout] = {}
-        self._traced_shapes = 0
+        self.ways: shapes.Ways = {}
         self._strays = 0  # In a row; -1 once the user has been told.
 
     def step(self, state: State, batch: Batch, donor: State | None = None) -> tuple[State, Info]:
@@ -83,6 +82,12 @@ class Runner:
         if self.compiler.mode:
             rehearse([x for x in self._plan.every_call() if not is_built(x, arguments)], arguments)
 
+    def resume(self, ways: shapes.Ways, state: State, batch: Batch) -> None:
+        """Goes on as the run that stored `ways` would have. Its next batch may be a short one."""
+        self.ways, self._routes = ways, {}
+        if shapes.way_of(ways, _pack_batch(batch)[0]) == "compiled":
+            self.prepare(state, batch)
+
     def stage_calls(self, state: State, batch: Batch) -> dict[str, Callable[[], object]]:
         """A call that runs each stage alone, ready to be timed."""
         arguments = self._compiled_route(state, batch)
@@ -96,6 +101,7 @@ class Runner:
         state, packed_batch = self._with_settings(state), _pack_batch(batch)
         route = self._routes.get(packed_batch[0]) or self._route(state, packed_batch)
         if self.compiler.mode:
+            shapes.way_of(self.ways, packed_batch[0], "compiled")
             self._routes[packed_batch[0]] = route._replace(plan=self._plan)
         return packed(state), packed_batch, route.shard
 
@@ -119,16 +125,11 @@ class Runner:
         return torch.full((), rank, dtype=torch.int64, device=state.key.device)
 
     def _route(self, state: State, batch: Packed) -> _Route:
-        """Checks a new shape of batch, and settles how it runs, so that the same inputs keep their bits."""
+        """Checks a new shape of batch, and finds how it runs."""
         layout = batch[0]
         _check_tensors(batch[1], state.key.device)
         self._check(state, unpack(batch))
-        kind = (layout.structure, *(slot[1:] for slot in layout.slots if isinstance(slot, Slot)))
-        plan = None
-        if self.compiler.mode and self._first_of_kind.setdefault(kind, layout) is layout:
-            plan = self._plan
-        elif self.compiler.mode and self._traced_shapes < _TRACED_SHAPES:
-            plan, self._traced_shapes = self._for_strays, self._traced_shapes + 1
+        plan = self._plans[shapes.way_of(self.ways, layout)] if self.compiler.mode else None
         return self._routes.setdefault(layout, _Route(plan, pack(self._shard(state))))
 
     def _check(self, state: State, batch: Batch) -> None:

@@ -53,14 +53,14 @@ def steps_in(data: Data, sources: list[Batches], epochs: int) -> int:
     _checks.whole("epochs", epochs)
     if sources:
         return max(-(-epochs * part.describe()["source"]["count"] // part.batch_size) for part in sources)
-    if not (length := _length(data)):
+    if not (length := length_of(data)):
         raise InputError(f"This {type(data).__name__} has no length, or no batches. Give steps= for epochs=.")
     return epochs * length
 
 
 def resumes_exactly(data: Data) -> bool:
     """Whether this is a `DataLoader` whose order in each epoch `fit` can repeat."""
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset) or not _length(data):
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset) or not length_of(data):
         return False
     sampler = data.sampler if data.batch_sampler is None else data.batch_sampler
     return any(
@@ -118,7 +118,7 @@ def _takes_generator(part: object) -> bool:
     return isinstance(getattr(part, "generator", False), torch.Generator | None)
 
 
-def _length(data: Data) -> int | None:
+def length_of(data: Data) -> int | None:
     try:
         return len(data) if isinstance(data, Sized) else None
     except TypeError:  # A DataLoader over a data set of unknown length.
@@ -150,7 +150,7 @@ def _generator(key: Tensor, own: torch.Generator | None) -> torch.Generator:
 
 def _repeated(data: Iterable[Batch], start: int, key: Tensor, device: torch.device) -> Stream:
     advice, exact = "data has no batches. Give it at least one.", resumes_exactly(data)
-    first, skip = divmod(start, _length(data) or 1)
+    first, skip = divmod(start, length_of(data) or 1)
     # Other data starts from its first batch, and so with an epoch that the run has not begun.
     for epoch in itertools.count(first if exact else first + bool(skip)):
         for part in _parts(data):

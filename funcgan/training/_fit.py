@@ -162,7 +162,7 @@ def fit(
         if donor is not None and donor.step < state.step:  # The checkpoint has taken its place.
             give_up(donor)
         if state.step < steps:
-            game.prepare(state, first)
+            _prepare(game, state, first, record, None if sources or ranks > 1 else _feed.length_of(data))
         folder = None
         if path is not None and rank == 0:
             # A run's last row may cover part of a window. An extension takes it back and completes it.
@@ -201,6 +201,17 @@ def fit(
         if loop.stopped:
             say(f"a callback stopped the run at step {loop.state.step}")
         return loop.state
+
+
+def _prepare(game: Game, state: State, first: Batch, record: _files.JsonObject, epoch: int | None) -> None:
+    """A loader's batches may differ in shape, so its run stores how each runs. `epoch` is its length."""
+    runner, stored = runner_of(game), record.pop("shapes", None)
+    if stored and stored["epoch"] == epoch:
+        runner.resume(stored["ways"], state, first)
+    else:
+        game.prepare(state, first)
+    if epoch and runner.ways:
+        record["shapes"] = {"epoch": epoch, "ways": runner.ways}  # Each save writes them as they then are.
 
 
 @dataclass

@@ -206,7 +206,7 @@ def continued_record(checkpoint: Checkpoint, new: JsonObject) -> JsonObject:
             "weights with funcgan.init_from (--init-from)."
         )
     seen = {kind: list(dict.fromkeys(values + new["seen"][kind])) for kind, values in seen.items()}
-    return new | {"start": old["start"], "horizon": old["horizon"], "seen": seen}
+    return new | {"start": old["start"], "horizon": old["horizon"], "seen": seen, "shapes": old.get("shapes")}
 
 
 def revised(

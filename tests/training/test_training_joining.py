@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from training_kit import assert_identical, points, rows, train, wgan
 
 import funcgan as fg
+from funcgan._compiler import routes
 from funcgan.errors import FuncganWarning, InputError
 
 
@@ -176,3 +177,22 @@ def test_files_that_cannot_be_used(tmp_path, donor):
             fg.init_from(wgan(), path, partial=True)
     state = fg.init_from(wgan(), path, nets={"generator": "G_ema"})
     torch.testing.assert_close(state.params["generator"], donor[0].params["generator"], rtol=0, atol=0)
+
+
+def test_a_run_that_resumes_at_a_short_batch_compiles_the_same_shape(tmp_path, monkeypatch):
+    modes = []
+
+    def choose(device, mode):
+        modes.append(mode)
+        return routes.op_by_op
+
+    def run(out, steps):
+        modes.clear()
+        game = fg.recipes.gan(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1), (2,))
+        loader = DataLoader(torch.arange(22.0).view(11, 2), 4)
+        fg.fit(game, game.init(), loader, steps=steps, out=out, progress=False)
+        return modes
+
+    monkeypatch.setattr(routes, "choose", choose)
+    assert run(tmp_path, 2) == [True]
+    assert run(tmp_path, 4) == ["trace", True]
