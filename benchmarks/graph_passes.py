@@ -1,77 +1,65 @@
-"""What each graph pass gains: the compiled critic update with the pass left out, over that with it."""
+"""What each graph pass gains: a step's time with the pass left out, over its time with it."""
 
+import functools
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import measure
-import torch
 import typer
 from routes import NEVER, Funcgan
-from workloads import WORKLOADS, build
+from workloads import WORKLOADS
 
-import funcgan as fg
 from funcgan._compiler import passes
 
-# In fp32, inline_convolutions takes the convolutions that the bf16 rows' passes would.
+# The workload, and the value of compile. A pass that both routes use is shown on the one that starts sooner.
 SHOWN_ON = {
-    "fold_zeros": ("dcgan", "fp32"),
-    "share": ("dcgan", "fp32"),
-    "merge_products": ("mlp-784", "fp32"),
-    "weight_gradients": ("residual", "fp32"),
-    "pointwise_convolutions": ("residual", "bf16"),
-    "thin_convolutions": ("dcgan", "bf16"),
-    "channels_last": ("dcgan", "fp32"),
-    "inline_convolutions": ("dcgan", "fp32"),
-    "inline_products": ("mlp-small", "fp32"),
-    "hoist": ("mlp-784", "fp32"),
+    "fold_zeros": ("dcgan", "trace"),
+    "share": ("dcgan-r1", "trace"),
+    "merge_products": ("mlp-784", "trace"),
+    "plain_indexing": ("vocoder", "trace"),
+    "weight_gradients": ("residual", "trace"),
+    "reuse_gradients": ("dcgan-r1", "trace"),
+    "flat_convolutions": ("vocoder", "trace"),
+    "split_channels": ("translator", "trace"),
+    "plain_variance": ("translator", "trace"),
+    "pointwise_convolutions": ("grouped", "trace"),
+    "thin_convolutions": ("dcgan", "trace"),
+    "channels_last": ("grouped", "trace"),
+    "inline_convolutions": ("vocoder", "require"),
+    "inline_products": ("mlp-small", "require"),
+    "hoist": ("mlp-784", "require"),
+    "inline_updates": ("vocoder", "require"),
 }
 
 
-def repeating_step(workload: str) -> measure.Task:
-    """A loss and R1 that each score the real batch, as a user's own recipe would."""
-
-    def loss(ctx: fg.Context, real: torch.Tensor) -> Any:
-        score = ctx.net("critic")
-        return {"critic": (-score(real)).exp().mean() + fg.penalties.r1(score, real)}
-
-    _, critic, real = build(WORKLOADS[workload], measure.CPU)
-    game = fg.Game(
-        nets={"critic": critic},
-        players={"critic": fg.Player("critic", fg.optim.adam(1e-4))},
-        phases=[fg.Phase("critic", loss, "critic")],
-        compile="require",
-    )
-    state = game.init()
-    return lambda: game.step(state, real)
-
-
-def compiled(workload: str, precision: str, repeating: bool, *without: str) -> measure.Task:
+@functools.cache
+def prepared(workload: str, mode: str, *without: str) -> tuple[measure.Task, float]:
+    """The step, and the seconds that its first call took."""
+    step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile=mode).step
     passes.disabled.update(without)
-    if repeating:
-        step = repeating_step(workload)
-    else:
-        step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile="require", precision=precision).step
-    step()
+    wait = measure.seconds(step)
     passes.disabled.clear()
-    return step
+    return step, wait
 
 
 def main(
     only: Annotated[list[str] | None, typer.Argument(help=f"From: {', '.join(SHOWN_ON)}.")] = None,
-    rounds: int = 15,
+    rounds: int = 9,
     out: Path = Path("runs/benchmarks/graph_passes.json"),
 ) -> None:
     if unknown := set(only or ()) - set(SHOWN_ON):
         raise typer.BadParameter(f"No pass {sorted(unknown)}. Choose from: {', '.join(SHOWN_ON)}.")
     measure.use_threads(1)
-    rows = []
+    logging.getLogger("funcgan").setLevel(logging.WARNING)
+    rows: list[dict[str, Any]] = []
     for name in only or SHOWN_ON:
-        case = SHOWN_ON[name]
-        tasks = {"with": compiled(*case, name == "share"), "without": compiled(*case, name == "share", name)}
-        times = measure.interleaved(tasks, rounds=rounds)
-        rows.append({"pass": name, "on": ", ".join(case), **measure.summary(times["with"], times["without"])})
+        (whole, wait), (lacking, other_wait) = prepared(*SHOWN_ON[name]), prepared(*SHOWN_ON[name], name)
+        times = measure.interleaved({"with": whole, "without": lacking}, rounds=rounds)
+        rows.append({"pass": name, "on": ", ".join(SHOWN_ON[name]), **measure.summary(*times.values())})
+        rows[-1] |= {"first step s": wait, "without it": other_wait}
+        measure.save(out, {**measure.machine(), "results": rows})
     measure.print_table(rows)
-    measure.save(out, {**measure.machine(), "results": rows})
 
 
 if __name__ == "__main__":
