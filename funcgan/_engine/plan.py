@@ -4,6 +4,7 @@ Neighbours that run on the same steps do, so that work which they have in common
 pass, is done once. One graph for each set of due phases would compile the critic several times.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -46,28 +47,26 @@ class Plan:
         neighbours = itertools.groupby(stages, lambda x: x.rhythm if spec.accumulate == 1 else x)
         self._groups = [tuple(group) for _, group in neighbours]
         self._calls: dict[tuple[Stage, ...], Call] = {}
-        self._last_start = max(phase.start for phase in spec.phases)
+        self._changes = sorted({step or 0 for phase in spec.phases for step in (phase.start, phase.stop)})
         self._cycle = math.lcm(*(phase.every for phase in spec.phases))
         self._calls_at = functools.lru_cache(256)(self._find_calls)
 
     def calls(self, step: int) -> list[Call]:
-        if step >= self._last_start:
-            step = self._last_start + (step - self._last_start) % self._cycle
-        return self._calls_at(step)
+        since = self._changes[bisect.bisect(self._changes, step) - 1]
+        return self._calls_at(since + (step - since) % self._cycle)
 
     def _find_calls(self, step: int) -> list[Call]:
         return [self.call(due) for group in self._groups if (due := _due(group, step))]
 
-    def every_call(self) -> list[Call]:
-        """A group has more than one if some of its phases start late."""
-        starts = sorted({phase.start for phase in self._spec.phases})
+    def graphs(self) -> list[tuple[Stage, ...]]:
+        """The stages of each graph that any step runs. A group has several if its phases start or stop."""
         sets = (
             _due(group, start + (offset - start) % every)
-            for start in starts
+            for start in self._changes
             for group in self._groups
             for every, offset in sorted(group[0].rhythm)
         )
-        return [self.call(due) for due in dict.fromkeys(sets) if due]
+        return [due for due in dict.fromkeys(sets) if due]
 
     def call(self, stages: tuple[Stage, ...]) -> Call:
         return self._calls.get(stages) or self._calls.setdefault(stages, self._compile(stages))

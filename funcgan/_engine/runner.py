@@ -80,7 +80,8 @@ class Runner:
         """Compiles all that any step will run, for this shape of batch."""
         arguments = self._compiled_route(state, batch)
         if self.compiler.mode:
-            rehearse([x for x in self._plan.every_call() if not is_built(x, arguments)], arguments)
+            calls = map(self._plan.call, self._plan.graphs())
+            rehearse([x for x in calls if not is_built(x, arguments)], arguments)
 
     def resume(self, ways: shapes.Ways, state: State, batch: Batch) -> None:
         """Goes on as the run that stored `ways` would have. Its next batch may be a short one."""

@@ -154,6 +154,7 @@ def new_record(
                         "every": phase.every,
                         "offset": phase.offset,
                         **({"start": phase.start} if phase.start else {}),
+                        **({"stop": phase.stop} if phase.stop else {}),
                     }
                     for order, phase in enumerate(runner_of(game).spec.phases)
                 },

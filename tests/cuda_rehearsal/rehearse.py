@@ -21,6 +21,8 @@ from funcgan._compiler.places import Places
 from funcgan._compiler.program import Program
 from funcgan._compiler.python_state import Effects
 from funcgan._engine.game import runner_of
+from funcgan._engine.plan import Plan
+from funcgan._engine.step import in_turn
 from funcgan._packing import dense, pack, unpack
 
 install = functools.cache(functools.partial(stand_in.install, Wrapper))
@@ -91,6 +93,13 @@ def _interpret():
 
 def stages(game):
     return {stage.name: stage for stage in runner_of(game).stages}
+
+
+def graphs(game):
+    """What the game compiles: phases that run together are one graph."""
+    runner = runner_of(game)
+    sets = Plan(runner.spec, runner.stages, runner.compiler).graphs()
+    return {" with ".join(x.name for x in each): functools.partial(in_turn, each) for each in sets}
 
 
 def error(found, expected, start):

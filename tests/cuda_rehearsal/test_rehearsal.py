@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cuda_rehearsal import games
-from cuda_rehearsal.rehearse import HostWork, Rehearsal, error, install, stages
+from cuda_rehearsal.rehearse import HostWork, Rehearsal, error, graphs, install, stages
 from torch import nn
 
 import funcgan as fg
@@ -33,8 +33,7 @@ def under_way(game, batch, seed=0):
 def rehearsed(make, precision="fp32", only=None):
     game, batch = make(compile=False, precision=precision)
     arguments = under_way(game, batch)
-    for name in [only] if only else stages(game):
-        stage = stages(game)[name]
+    for name, stage in ({only: stages(game)[only]} if only else graphs(game)).items():
         rehearsal = Rehearsal(stage, *arguments, signature=STAGE)
         where, worst = error(rehearsal.run(), stage(*arguments), arguments[0])
         print(f"{name}: {rehearsal.wrapper.launches} launches; worst error {worst:.1e}, in {where}")
@@ -68,7 +67,9 @@ def test_half_precision_equals_eager_and_is_really_half(make, precision):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     for name, rehearsal in rehearsed(make, precision):
         products = nodes(rehearsal, aten.mm.default) + nodes(rehearsal, aten.convolution.default)
-        assert {node.meta["val"].dtype for node in products} == (set() if name.endswith("_ema") else {dtype})
+        assert {node.meta["val"].dtype for node in products} == (
+            set() if name == "generator_ema" else {dtype}
+        )
 
 
 def test_every_augmentation_equals_eager():

@@ -35,10 +35,10 @@ def nets():
     return {"generator": generator, "critic": nn.Sequential(nn.Dropout(0.1), mlp(2, 1))}
 
 
-def make(compile, start=0, generator_loss=generator_loss, **options):
+def make(compile, start=0, stop=None, generator_loss=generator_loss, **options):
     players = {name: fg.Player(name, fg.optim.sgd(0.1)) for name in ("generator", "critic")}
     phases = [
-        fg.Phase("critic", critic_loss, "critic", start=start),
+        fg.Phase("critic", critic_loss, "critic", start=start, stop=stop),
         fg.Phase("generator", generator_loss, "generator"),
     ]
     return fg.Game(nets(), players, phases, ema={"generator": fg.Ema()}, compile=compile, **options)
@@ -68,15 +68,15 @@ def test_neighbours_make_one_generator_pass_and_buffers_still_advance_twice(trac
     assert flops(fast.step, state, batches[0]) <= flops(plain.step, state, batches[0]) - one_pass
 
 
-def test_a_phase_sits_out_until_its_start(compile):
-    game, batch = make(compile, start=2), randn(8, 2)
+def test_a_phase_runs_from_its_start_to_its_stop(compile):
+    game, batch = make(compile, start=2, stop=4), randn(8, 2)
     start = state = game.init()
     game.prepare(state, batch)
     with max_compiles(0):
-        for step in range(4):
+        for step in range(6):
             state, info = game.step(state, batch)
             moved = not torch.equal(*(fg.tree.leaves(x.params["critic"])[0] for x in (state, start)))
-            assert moved == ("critic/loss" in info) == (step >= 2)
+            assert moved == (step >= 2) and ("critic/loss" in info) == (2 <= step < 4)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
