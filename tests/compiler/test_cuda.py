@@ -40,6 +40,7 @@ def test_a_replay_overwrites_no_result_and_a_faulty_one_is_dropped(fault, cause)
     step = cuda_graphs.Replay(captured(fault), lambda tensors: plain_calls.append(None) or add_one(tensors))
     states = [[torch.zeros(2), torch.tensor(0)]]
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore", DeprecationWarning)  # Inductor gives some when it is first imported.
         warnings.simplefilter("always", FuncganWarning)
         for _ in range(4):
             states.append(step(states[-1]))
