@@ -140,6 +140,7 @@ class Run(Flags):
             schedulers: Those of `torch.optim`, as in `funcgan.fit`.
         """
         out = self.out / (stage or "")
+        is_own = state is None
         if state is None:
             resumes = _processes.on_first((out / _checkpoint.NAME).exists, distributed.world_size())
             if self.init_from is None or resumes:
@@ -180,6 +181,7 @@ class Run(Flags):
             keep=self.keep,
             best=self.best,
             snapshot=_processes.on_first(lambda: self._snapshot_of(out), distributed.world_size()),
+            donate=is_own,
             tensorboard=self.tensorboard,
         )
         if self.is_first:
