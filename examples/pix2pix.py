@@ -20,6 +20,7 @@ def main(
     lr: Annotated[float, Option(help="Adam's rate, for both nets.")] = 1e-3,
     dropout: Annotated[float, Option(help="In the U-Net's inner layers.")] = 0.0,
     width: Annotated[int, Option(help="The first layers' channels. The paper has 64.")] = 16,
+    depth: Annotated[int | None, Option(help="The U-Net's halvings. By default up to 8, by size.")] = None,
 ) -> None:
     if run.data == "digits":
         target = target or "slanted-digits"
@@ -27,9 +28,12 @@ def main(
     pairs = domains.paired()
     batches = fg.data.Batches(pairs, run.batch_size, seed=run.seed, crop=crop, flip=flip)
     (inputs, *size), (outputs, *_) = pairs.inputs.shape, pairs.targets.shape
-    halvings = ((crop or min(size)) - 1).bit_length()  # Down to one pixel, which sees the whole picture.
-    generator = fg.nets.UNet(inputs, outputs, width=width, depth=min(max(halvings, 2), 8), dropout=dropout)
-    critic = fg.nets.PatchCritic(inputs + outputs, width=width, depth=min(max(halvings - 3, 1), 3))
+    side = crop or min(size)
+    # A deep U-Net sees the whole picture, but pads it to a multiple of 2**depth.
+    deepest = max((halvings for halvings in range(2, 9) if -side % 2**halvings <= side / 3), default=2)
+    generator = fg.nets.UNet(inputs, outputs, width=width, depth=depth or deepest, dropout=dropout)
+    patch_depth = min(max((side - 1).bit_length() - 3, 1), 3)
+    critic = fg.nets.PatchCritic(inputs + outputs, width=width, depth=patch_depth)
     adam = fg.optim.adam(lr, (0.5, 0.999))
     game = fg.recipes.pix2pix(
         generator.to(run.device),

@@ -85,7 +85,9 @@ def sample(
     if trained.takes_input:
         way = Direction(trained, seed)
         if source is None:
-            raise InputError(f"The generator in {run} takes a picture. Give some with --input.")
+            raise InputError(
+                f"The game in {run} had no latents=, so it translates pictures. Give some with --input."
+            )
         if count or fix or label is not None or truncation != 1 or interpolate:
             raise InputError(
                 "--count, --fix, --class, --truncation and --interpolate do not go with --input."

@@ -185,7 +185,10 @@ def _columns(source: Any, labels: bool) -> list[Column]:
                 f"Batches needs numeric tensors or arrays with a first axis, not {column!r:.60}."
             )
     if len({len(column) for column in columns}) > 1:
-        raise InputError(f"The tensors have lengths {[len(column) for column in columns]}. Make them equal.")
+        raise InputError(
+            f"The tensors have lengths {[len(column) for column in columns]}. Make them equal. If their "
+            "items are not partners, give each set its own Batches."
+        )
     if labels and len(columns) < 2:
         raise InputError(
             "The data has no labels. Use class sub-folders for images, label= (--label on the command line) "
