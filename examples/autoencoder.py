@@ -43,7 +43,7 @@ def main(
     split = next((split for split in ("val", "test") if split in fg.data.splits(run.data)), None)
     watched = run.load(split=split, size=size, channels=channels) if split else data
     assert isinstance(watched, fg.data.Images)
-    run.fit(game, batches, callbacks=[fg.training.validator(game, watched, run.out, name=split or "train")])
+    run.fit(game, batches, callbacks=[fg.validator(game, watched, run.out, name=split or "train")])
 
 
 if __name__ == "__main__":

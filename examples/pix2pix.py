@@ -45,9 +45,7 @@ def main(
         **run.game_options,
     )
     split = domains.held_out
-    run.fit(
-        game, batches, callbacks=[fg.training.validator(game, domains.paired(split), run.out, name=split)]
-    )
+    run.fit(game, batches, callbacks=[fg.validator(game, domains.paired(split), run.out, name=split)])
 
 
 if __name__ == "__main__":

@@ -32,7 +32,16 @@ from funcgan._modules.picking import pick
 # isort: split
 # These are built on the names above.
 from funcgan import recipes, testing
-from funcgan.training import STOP, export, fit, horizon, init_from, load_checkpoint, save_checkpoint
+from funcgan.training import (
+    STOP,
+    export,
+    fit,
+    horizon,
+    init_from,
+    load_checkpoint,
+    save_checkpoint,
+    validator,
+)
 
 if TYPE_CHECKING:
     from funcgan import cli as cli
@@ -79,4 +88,5 @@ __all__ = [
     "schedules",
     "testing",
     "tree",
+    "validator",
 ]

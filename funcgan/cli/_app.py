@@ -170,7 +170,7 @@ def export(
 
     def write(net: Trained) -> None:
         takes = _translating.example(Direction(net), source) if net.takes_input else net.latents
-        facts = {"step": net.step, "ema": net.ema, "net": net.spec, "data": net.data}
+        facts = {"step": net.step, "ema": net.ema, "net": net.spec or None, "data": net.data}
         _export.write(net.module(), takes, out / net.name, facts, net.selector, onnx=onnx)
         files = [f"{net.name}.{ending}" for ending in ("safetensors", "pt2", *["onnx"] * onnx)]
         print(f"Wrote {', '.join(files)} and {net.name}.json to {out}")

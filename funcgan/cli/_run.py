@@ -10,7 +10,6 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from funcgan import Game, State, _files, distributed, training
-from funcgan._engine.game import runner_of
 from funcgan._files import JsonObject
 from funcgan.cli import _scoring
 from funcgan.cli._flags import Flags, load_options
@@ -19,7 +18,6 @@ from funcgan.data import Domains, Images, Records, Table, load
 from funcgan.data._load import as_begun
 from funcgan.data._options import Options
 from funcgan.errors import InputError
-from funcgan.nets import _spec
 from funcgan.recipes._options import GameOptions
 from funcgan.training import _checkpoint, _processes
 from funcgan.training._feed import Data
@@ -157,7 +155,6 @@ class Run(Flags):
                 "--score-every scores samples from noise, and this script makes none. Leave it out."
             )
         shared = {"seed": self.seed, "batch_size": self.batch_size, "init_from": self.init_from}
-        inverse = runner_of(game).spec.nets.get("inverse")
         state = training.fit(
             game,
             state,
@@ -174,7 +171,6 @@ class Run(Flags):
                 "flags": self._flags,
                 "data": location(self._flags["data"]),
                 **({"domains": self._domains} if self._domains else {}),
-                **({"inverse": _spec.describe(inverse.template)} if inverse else {}),
             },
             callbacks=callbacks,
             schedulers=schedulers,

@@ -58,13 +58,12 @@ class Trained:
                 f"The run in {path} has no net for the other direction, as a cyclegan run has. Leave out "
                 "--reverse, or train pix2pix with --reverse."
             )
-        self.spec, self.ema = run.get(name, run["notes"].get(name)), name in run["game"]["ema"]
-        if script is None and self.spec is None:
-            cause = "it is not an unaltered net of funcgan.nets"
-            cause = cause if name in run or name in run["notes"] else "only funcgan train records that net"
+        self.spec = run.get(name) or {}
+        self.ema = name in run["game"]["ema"]
+        if script is None and not self.spec:
             raise InputError(
-                f"The {name} in {path} cannot be rebuilt from the folder: {cause}. "
-                "Give --script FILE.py:NAME, with the name of its class or of a function that "
+                f"The {name} in {path} cannot be rebuilt from the folder: it is not an unaltered net of "
+                "funcgan.nets. Give --script FILE.py:NAME, with the name of its class or of a function that "
                 "makes it. In Python, use funcgan.load_checkpoint and funcgan.export(game, state, folder)."
             )
         self.folder, self.step = _checkpoint.folder_of(checkpoint.path), checkpoint.step

@@ -128,7 +128,7 @@ def _real(
     if not sides or any(len(side.get("shape", ())) != 3 for side in sides):
         raise InputError(
             f"The run in {trained.folder} has no record of pictures from funcgan.data. Score it in Python, "
-            "with funcgan.load_checkpoint and funcgan.training.validator."
+            "with funcgan.load_checkpoint and funcgan.validator."
         )
     origin = trained.record["notes"].get("domains") if len(sides) > 1 else trained.origin
     at_home = origin and all(

@@ -140,7 +140,7 @@ def new_record(
 ) -> JsonObject:
     """`digests` has the `data_digest` of each rank."""
     loss = _resume.loss_name(phase.loss for phase in runner_of(game).spec.phases)
-    generator = runner_of(game).spec.nets.get("generator")
+    generator, inverse = map(runner_of(game).spec.nets.get, ("generator", "inverse"))
     return as_json(
         {
             "settings": settings or {},
@@ -169,6 +169,7 @@ def new_record(
             "seen": {"data": sorted(set(filter(None, digests))), "loss": [loss] if loss else []},
             "processes": len(digests),
             "generator": generator and _spec.describe(generator.template),
+            "inverse": inverse and _spec.describe(inverse.template),
         }
     )
 

@@ -27,7 +27,7 @@ def halving():
 def test_the_log_has_the_error_of_the_average_and_the_picture_its_three_rows(tmp_path):
     x, y = points(12, (3, 8, 8)), points(12, (1, 8, 8)).flip(0)
     game = game_of(nn.Sequential(nn.Conv2d(3, 1, 1), nn.Dropout(), nn.Tanh()), ema=fg.Ema(ramp_up=None))
-    validate = fg.training.validator(game, (x[4:], y[4:]), tmp_path)
+    validate = fg.validator(game, (x[4:], y[4:]), tmp_path)
     batches, options = fg.data.Batches((x[:4], y[:4]), 2), {"log_every": 1, "progress": False}
     state = fg.fit(game, game.init(), batches, steps=6, out=tmp_path, callbacks=[validate], **options)
     with torch.no_grad():
@@ -48,17 +48,17 @@ def test_unpaired_signals_are_scored_by_their_round_trips():
         "val/cycle_error": F.l1_loss(back(there(a)), a).item(),
         "val/inverse_cycle_error": F.l1_loss(there(back(b)), b).item(),
     }
-    assert fg.training.validator(game, (a, b))(game.init(), {}) == pytest.approx(expected)
+    assert fg.validator(game, (a, b))(game.init(), {}) == pytest.approx(expected)
 
 
 def test_a_validator_refuses_data_that_it_cannot_score():
     game, x = game_of(nn.Conv2d(1, 1, 1)), points(4, (1, 8, 8))
     with pytest.raises(InputError, match="4 inputs but 3 targets"):
-        fg.training.validator(game, (x, x[:3]))
+        fg.validator(game, (x, x[:3]))
     with pytest.raises(InputError, match="not Batches"):
-        fg.training.validator(game, fg.data.Batches((x, x), 2))
+        fg.validator(game, fg.data.Batches((x, x), 2))
     with pytest.raises(InputError, match=r"targets have \(3, 8, 8\)"):
-        fg.training.validator(game, (x, x.expand(-1, 3, -1, -1)))(game.init(), {})
+        fg.validator(game, (x, x.expand(-1, 3, -1, -1)))(game.init(), {})
 
 
 @pytest.mark.parametrize("size", [(8, 12), (9, 14), (1, 1)])
