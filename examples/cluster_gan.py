@@ -1,5 +1,6 @@
 """Clusters images or the rows of a table with ClusterGAN. Labels, if there are any, only score the result."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -7,10 +8,23 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
+from sklearn.metrics import mutual_info_score
+from sklearn.neighbors import NearestNeighbors
 from torch import Tensor, nn
 from typer import Option
 
 import funcgan as fg
+
+
+class Noise(nn.Module):
+    """Before the encoder, it makes the generator keep its clusters apart."""
+
+    def __init__(self, sigma: float) -> None:
+        super().__init__()
+        self.sigma = sigma
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows + self.sigma * torch.randn_like(rows) if self.training else rows
 
 
 @torch.no_grad()
@@ -19,6 +33,13 @@ def encode(encoder: nn.Module, rows: Tensor, clusters: int) -> np.ndarray:
     device = next(encoder.parameters()).device
     encoded = torch.cat([encoder.eval()(part.to(device)).cpu() for part in rows.split(512)])
     return torch.cat([encoded[:, :-clusters], encoded[:, -clusters:].softmax(1)], 1).numpy()
+
+
+def coherence(rows: Tensor, groups: np.ndarray) -> float:
+    """What a row's cluster tells of its ten nearest rows', in nats: most for even clusters with gaps."""
+    search = NearestNeighbors(n_neighbors=min(10, len(rows) - 1)).fit(rows.flatten(1).numpy())
+    nearest = search.kneighbors(return_distance=False)
+    return mutual_info_score(groups.repeat(nearest.shape[1]), groups[nearest].ravel())
 
 
 def draw(rows: np.ndarray, colourings: dict[str, Any]) -> Figure:
@@ -44,22 +65,33 @@ def main(
     latent_weight: Annotated[float, Option(help="Of the error in recovering the normal latents.")] = 10.0,
     cluster_weight: Annotated[float, Option(help="Of the error in recovering the cluster.")] = 0.1,
     width: Annotated[int, Option(help="Of an MLP's layers, or of a DCGAN's widest at 32 px.")] = 128,
+    noise: Annotated[float, Option(min=0, help="The deviation of noise on the encoder's input.")] = 0.0,
+    starts: Annotated[int, Option(min=1, help="Short runs, of which the most coherent goes on.")] = 1,
+    start_steps: Annotated[int, Option(min=1, help="The length of each. It counts in --steps.")] = 20_000,
 ) -> None:
+    if starts > 1 and (start_steps >= run.horizon or run.init_from):
+        raise fg.errors.InputError("--starts needs fewer --start-steps than --steps, and no --init-from.")
     data = run.load()
     convolutional = len(data.shape) == 3 and min(data.shape[1:]) >= 16
     width = max(1, width // 4) if convolutional else width
-    generator, critic = fg.nets.default_pair(data.shape, latent_size + clusters, width=width)
-    encoder_type = fg.nets.DCGANCritic if convolutional else fg.nets.MLPCritic
-    encoder = encoder_type(data.shape, outputs=latent_size + clusters, width=width)
     n_critic = n_critic or (5 if (loss, order) == ("wgan-gp", "alternating") else 1)
+
+    def new_nets() -> dict[str, nn.Module]:
+        generator, critic = fg.nets.default_pair(data.shape, latent_size + clusters, width=width)
+        encoder_type = fg.nets.DCGANCritic if convolutional else fg.nets.MLPCritic
+        encoder: nn.Module = encoder_type(data.shape, outputs=latent_size + clusters, width=width)
+        encoder = nn.Sequential(Noise(noise), encoder) if noise else encoder
+        nets = {"generator": generator, "critic": critic, "encoder": encoder}
+        return {name: net.to(run.device) for name, net in nets.items()}
 
     def adam(rate: float, updates: int) -> fg.optim.Optimizer:
         return fg.optim.adam(fg.schedules.linear(rate, rate / 5, max(1, updates)), (0.5, 0.9))
 
+    generator, critic, encoder = new_nets().values()
     game = fg.recipes.cluster_gan(
-        generator.to(run.device),
-        critic.to(run.device),
-        encoder.to(run.device),
+        generator,
+        critic,
+        encoder,
         latent_shape=(latent_size,),
         clusters=clusters,
         loss=fg.losses.wasserstein if loss == "wgan-gp" else fg.losses.non_saturating,
@@ -72,7 +104,19 @@ def main(
         critic_optimizer=adam(lr, run.horizon),
         **run.game_options,
     )
-    state = run.fit(game, fg.data.Batches(data, run.batch_size, seed=run.seed))
+    batches = fg.data.Batches(data, run.batch_size, seed=run.seed)
+
+    # A run settles early on one way to split the data, so a short start shows whether it is worth finishing.
+    states, coherences = [], []
+    for index in range(starts if starts > 1 else 0):
+        state = game.init(run.seed * starts + index, weights=new_nets())
+        states.append(run.fit(game, batches, steps=start_steps, stage=f"start-{index}", state=state))
+        rows = data.batch(range(0, len(data), math.ceil(len(data) / 10_000)))
+        encoded = encode(game.module(states[-1], "encoder"), rows, clusters)
+        coherences.append(coherence(rows, encoded[:, -clusters:].argmax(1)))
+    state = run.fit(game, batches, state=states[np.argmax(coherences)] if states else None)
+    if states:
+        run.summarize(start=int(np.argmax(coherences)), coherences=coherences)
     if not run.is_first:
         return
 
