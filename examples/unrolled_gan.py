@@ -1,4 +1,7 @@
-"""An unrolled GAN beside a plain one, on a ring of eight Gaussians."""
+"""An unrolled GAN beside a plain one, on a ring of eight Gaussians.
+
+The defaults are for a quick run. docs/results.md has the flags for the authors' settings.
+"""
 
 from typing import Annotated
 
@@ -29,16 +32,19 @@ def main(
     width: int = 64,
     generator_lr: float = 1e-3,
     critic_lr: float = 1e-3,
+    lr_decay: Annotated[float, Option(min=1, help="The first rates over the last; 1 keeps them.")] = 10.0,
+    critic_gain: Annotated[float, Option(help="Of the critic's first, orthogonal weights.")] = 3.0,
+    ema: Annotated[bool, Option(help="Sample from the generator's moving average.")] = True,
 ) -> None:
     data = run.load()
     generator, critic = fg.nets.default_pair(data.shape, latent_size)
     if len(data.shape) == 1:
         generator = orthogonal(fg.nets.mlp([latent_size, width, width, *data.shape], activation=nn.Tanh), 1.4)
         # A steep critic can tell such narrow modes from their surroundings from the start.
-        critic = orthogonal(fg.nets.mlp([*data.shape, width, width, 1], activation=nn.Tanh), 3.0)
+        critic = orthogonal(fg.nets.mlp([*data.shape, width, width, 1], activation=nn.Tanh), critic_gain)
 
     def adam(rate: float) -> fg.optim.Optimizer:
-        return fg.optim.adam(fg.schedules.linear(rate, rate / 10, run.horizon), (0.5, 0.999))
+        return fg.optim.adam(fg.schedules.linear(rate, rate / lr_decay, run.horizon), (0.5, 0.999))
 
     samples = {}
     for name, steps in ({"unrolled": unroll, "plain": 0} if plain else {"unrolled": unroll}).items():
@@ -49,7 +55,7 @@ def main(
             unroll=steps,
             generator_optimizer=adam(generator_lr),
             critic_optimizer=adam(critic_lr),
-            ema=fg.Ema(half_life=100),
+            ema=fg.Ema(half_life=100) if ema else None,
             **run.game_options,
         )
         batches = fg.data.Batches(data, run.batch_size, seed=run.seed)
