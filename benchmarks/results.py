@@ -17,6 +17,10 @@ import measure
 import typer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+AUTHORS_RING = (
+    "--steps 25000 --batch-size 512 --latent-size 256 --width 128 --critic-lr 1e-4 --lr-decay 1 "
+    "--critic-gain 1.4 --no-ema"
+)
 
 
 def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None]]]:
@@ -26,7 +30,11 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
         counts = ["--source-count", sources, "--target-count", targets]
         return ["adda.py", "--source", data / source, "--target", data / target, *counts]
 
+    def cycada(source: str, target: str) -> list[Any]:
+        return ["cycada.py", "--source", data / source, "--target", data / target]
+
     clustering = {"purity": 0.764, "nmi": 0.734, "ari": 0.634, "accuracy": None}
+    stages: dict[str, float | None] = {"source_only": None, "pixels_only": None}
     return {
         "pendigits": (
             ["cluster_gan.py", "--data", data / "pendigits", "--label", -1, "--steps", 400_000],
@@ -40,7 +48,10 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
             adda("usps.npz", 1800, "mnist", 2000),
             {"source_only": 0.571, "gradient_reversal": None, "dann": 0.730, "adda": 0.901},
         ),
+        "cycada-mnist-usps": (cycada("mnist", "usps.npz"), stages | {"accuracy": 0.956}),
+        "cycada-usps-mnist": (cycada("usps.npz", "mnist"), stages | {"accuracy": 0.965}),
         "ring": (["unrolled_gan.py"], {"modes": 8, "plain_modes": None}),
+        "ring-authors": (["unrolled_gan.py", *AUTHORS_RING.split()], {"modes": None, "plain_modes": None}),
     }
 
 
@@ -59,7 +70,7 @@ def summary(command: list[Any], seed: int, folder: Path) -> dict[str, Any]:
 
 def main(
     data: Annotated[Path, typer.Option(help="The folder of data sets.")],
-    only: Annotated[list[str] | None, typer.Argument(help="pendigits, mnist-usps, usps-mnist, ring.")] = None,
+    only: Annotated[list[str] | None, typer.Argument(help=", ".join(experiments(Path())))] = None,
     seeds: Annotated[int, typer.Option(min=2)] = 5,
     jobs: Annotated[int, typer.Option(min=1, help="Runs side by side, of one thread each.")] = 2,
     out: Path = Path("runs/results"),
