@@ -111,12 +111,12 @@ class Plan:
 
 
 def rehearse(calls: Iterable[Call], arguments: tuple[Packed, Packed, Packed]) -> None:
-    """Compiles them. The C++ of each but the last is built while the later ones are traced."""
+    """Compiles them. The C++ of each is built while the others are traced."""
     pending = list(calls)
-    last = len(pending) - 1
+    in_background = len(pending) if len(pending) > 1 else 0
     for index, call in enumerate(pending):
         try:
-            with rehearsal(), background.allowed(index < last), torch.inference_mode(False):
+            with rehearsal(), background.allowed(index < in_background), torch.inference_mode(False):
                 call(*arguments)
         except background.Unfinished:
             pending.append(call)
