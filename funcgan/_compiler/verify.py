@@ -18,7 +18,7 @@ from funcgan._modules.torch_patches import DispatchMode
 
 _SHARE = 1e-3  # Of how far a result moved from its input, or else of its size.
 _MARGIN, _TRIALS = 3, 12
-_SUMS = re.compile(r"mm$|^dot$|^mv$|conv|sum|mean|var|norm|softmax|attention|fft|linalg")
+_SUMS = re.compile(r"mm$|^dot$|^mv$|conv|sum|mean|var|norm|softmax|attention|fft|linalg|affine_grid")
 _ARITHMETIC = re.compile(r"^r?(add|sub|mul|div|lerp|exp|log|tanh|sigmoid|softplus|sin|cos|r?sqrt|[gs][ei]lu)")
 
 

@@ -9,7 +9,7 @@ from compiler.interpreter import interpreted
 from torch import nn
 
 import funcgan as fg
-from funcgan._compiler import routes
+from funcgan._compiler import routes, verify
 from funcgan.errors import CompileError, FuncganWarning
 
 aten = torch.ops.aten
@@ -83,3 +83,16 @@ def test_inductors_rounding_raises_no_alarm(precision):
             game = make(precision=precision)
             game.step(game.init(seed), fg.random.normal(fg.random.key(seed), (64, 4)))
             assert game.compiled
+
+
+def test_a_warp_that_starts_on_pixel_centres_raises_no_alarm():
+    """Its gradient jumps there, so the grid's rounding decides which side is taken."""
+    images, identity = torch.randn(2, 1, 12, 12), torch.eye(2, 3).repeat(2, 1, 1)
+
+    def gradient(transform):
+        grid = torch.ops.aten.affine_grid_generator(transform, images.shape, False)
+        return [torch.ops.aten.grid_sampler_2d_backward(images, images, grid, 0, 0, False, [False, True])[1]]
+
+    expected, found = gradient(identity), gradient(identity * (1 - 2e-7))
+    assert (found[0] - expected[0]).norm() > 0.1 * expected[0].norm()
+    assert verify.mismatch(found, expected, [identity], lambda: gradient(identity)) is None
