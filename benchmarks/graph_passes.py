@@ -34,13 +34,12 @@ SHOWN_ON = {
 
 
 @functools.cache
-def prepared(workload: str, mode: str, *without: str) -> tuple[measure.Task, float]:
-    """The step, and the seconds that its first call took."""
+def prepared(workload: str, mode: str, *without: str) -> measure.Task:
     step = Funcgan(WORKLOADS[workload], measure.CPU, NEVER, compile=mode).step
     passes.disabled.update(without)
-    wait = measure.seconds(step)
+    step()
     passes.disabled.clear()
-    return step, wait
+    return step
 
 
 def main(
@@ -54,10 +53,9 @@ def main(
     logging.getLogger("funcgan").setLevel(logging.WARNING)
     rows: list[dict[str, Any]] = []
     for name in only or SHOWN_ON:
-        (whole, wait), (lacking, other_wait) = prepared(*SHOWN_ON[name]), prepared(*SHOWN_ON[name], name)
+        whole, lacking = prepared(*SHOWN_ON[name]), prepared(*SHOWN_ON[name], name)
         times = measure.interleaved({"with": whole, "without": lacking}, rounds=rounds)
         rows.append({"pass": name, "on": ", ".join(SHOWN_ON[name]), **measure.summary(*times.values())})
-        rows[-1] |= {"first step s": wait, "without it": other_wait}
         measure.save(out, {**measure.machine(), "results": rows})
     measure.print_table(rows)
 
