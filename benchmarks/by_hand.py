@@ -20,14 +20,22 @@ _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 class _Loop:
     def __init__(
-        self, generator: Any, critic: nn.Module, latent_shape: tuple[int, ...], precision: str
+        self,
+        generator: Any,
+        critic: nn.Module,
+        latent_shape: tuple[int, ...],
+        precision: str,
+        partly_compiled: bool,
     ) -> None:
         self.generator, self.critic, self.latent_shape = generator, critic, latent_shape
         like = next(critic.parameters())
         self.device = like.device
         self.autocast = torch.autocast(like.device.type, _HALF.get(precision), enabled=precision in _HALF)
         self.scaler = torch.amp.GradScaler(like.device.type, 1024.0, enabled=precision == "fp16")
-        self.steps = 0
+        self.steps, self._partly_compiled = 0, partly_compiled
+
+    def wrap(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return torch.compile(function, dynamic=False) if self._partly_compiled else function
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device)
@@ -48,14 +56,13 @@ class WganLoop(_Loop):
         precision: str = "fp32",
         partly_compiled: bool = False,
     ) -> None:
-        super().__init__(generator, critic, latent_shape, precision)
+        super().__init__(generator, critic, latent_shape, precision, partly_compiled)
         self.generator_optimizer, self.critic_optimizer = (
             torch.optim.Adam(net.parameters(), 1e-4, (0.5, 0.9), fused=True) for net in (generator, critic)
         )
-        wrap: Callable[..., Any] = torch.compile if partly_compiled else lambda function, **_: function
-        self.generate = wrap(lambda latents: generator(latents), dynamic=False)
-        self.distance = wrap(lambda real, fake: critic(real).mean() - critic(fake).mean(), dynamic=False)
-        self.fooling = wrap(lambda latents: -critic(generator(latents)).mean(), dynamic=False)
+        self.generate = self.wrap(lambda latents: generator(latents))
+        self.distance = self.wrap(lambda real, fake: critic(real).mean() - critic(fake).mean())
+        self.fooling = self.wrap(lambda latents: -critic(generator(latents)).mean())
 
     def critic_update(self, real: Tensor) -> None:
         with self.autocast:
@@ -99,7 +106,7 @@ class HingeLoop(_Loop):
         r1: bool,
         distance: Callable[[Tensor, Tensor], Tensor] | None,
     ) -> None:
-        super().__init__(generator, critic, latent_shape, precision)
+        super().__init__(generator, critic, latent_shape, precision, partly_compiled)
         self.generator_optimizer, self.critic_optimizer = (
             torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999), fused=True) for net in (generator, critic)
         )
@@ -111,13 +118,10 @@ class HingeLoop(_Loop):
         def fake_hinge(fake: Tensor) -> Tensor:
             return F.relu(1 + critic(fake)).mean()
 
-        wrap: Callable[..., Any] = torch.compile if partly_compiled else lambda function, **_: function
-        self.generate = wrap(lambda inputs: generator(inputs), dynamic=False)
-        self.fooling = wrap(fooling, dynamic=False)
-        self.fake_hinge = wrap(fake_hinge, dynamic=False)
-        self.hinge = wrap(
-            lambda real, fake: F.relu(1 - critic(real)).mean() + fake_hinge(fake), dynamic=False
-        )
+        self.generate = self.wrap(lambda inputs: generator(inputs))
+        self.fooling = self.wrap(fooling)
+        self.fake_hinge = self.wrap(fake_hinge)
+        self.hinge = self.wrap(lambda real, fake: F.relu(1 - critic(real)).mean() + fake_hinge(fake))
 
     def step(self, batch: Any) -> None:
         inputs, real = batch if self.paired else (self.normal(len(batch), *self.latent_shape), batch)
@@ -151,16 +155,15 @@ class StyleLoop(_Loop):
         precision: str = "fp32",
         partly_compiled: bool = False,
     ) -> None:
-        super().__init__(generator, critic, latent_shape, precision)
+        super().__init__(generator, critic, latent_shape, precision, partly_compiled)
         self.generator_optimizer, self.critic_optimizer = (
             torch.optim.Adam(net.parameters(), 2.5e-3 * ratio, (0.0, 0.99**ratio), fused=True)
             for net, ratio in ((generator, 4 / 5), (critic, 16 / 17))
         )
         self.average = copy.deepcopy(generator).requires_grad_(False)
         self.path_mean = next(critic.parameters()).new_zeros(())
-        wrap: Callable[..., Any] = torch.compile if partly_compiled else lambda function, **_: function
-        self.synthesize = wrap(lambda styles: generator.synthesize(styles), dynamic=False)
-        self.score = wrap(lambda images: critic(images), dynamic=False)
+        self.synthesize = self.wrap(lambda styles: generator.synthesize(styles))
+        self.score = self.wrap(lambda images: critic(images))
 
     def styles(self, count: int, track: bool = False) -> Tensor:
         first = self.generator.styles(self.normal(count, *self.latent_shape), track=track)

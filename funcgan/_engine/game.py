@@ -1,7 +1,6 @@
 """Nets, players and phases, turned into `init` and a pure `step`."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -98,7 +97,7 @@ class Game:
     @property
     def cycle(self) -> int:
         """The number of steps after which the pattern of phases repeats."""
-        return math.lcm(*(phase.every for phase in self._runner.spec.phases))
+        return self._runner.spec.cycle
 
     @property
     def latents(self) -> Latents | None:

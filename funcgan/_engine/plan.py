@@ -7,7 +7,6 @@ pass, is done once. One graph for each set of due phases would compile the criti
 import bisect
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -48,12 +47,11 @@ class Plan:
         self._groups = [tuple(group) for _, group in neighbours]
         self._calls: dict[tuple[Stage, ...], Call] = {}
         self._changes = sorted({step or 0 for phase in spec.phases for step in (phase.start, phase.stop)})
-        self._cycle = math.lcm(*(phase.every for phase in spec.phases))
         self._calls_at = functools.lru_cache(256)(self._find_calls)
 
     def calls(self, step: int) -> list[Call]:
         since = self._changes[bisect.bisect(self._changes, step) - 1]
-        return self._calls_at(since + (step - since) % self._cycle)
+        return self._calls_at(since + (step - since) % self._spec.cycle)
 
     def _find_calls(self, step: int) -> list[Call]:
         return [self.call(due) for group in self._groups if (due := _due(group, step))]

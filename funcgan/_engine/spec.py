@@ -1,6 +1,7 @@
 """The plain data from which a game is put together, and its checks."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
@@ -128,6 +129,10 @@ class Spec:
         _checks.one_of("precision", self.precision, PRECISIONS)
         _checks.whole("accumulate", self.accumulate)
         _check_definition(self)
+
+    @functools.cached_property
+    def cycle(self) -> int:
+        return math.lcm(*(phase.every for phase in self.phases))
 
     @functools.cached_property
     def trainable(self) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
 """Sends the arithmetic that an optimiser or an average repeats for each tensor to one shared function.
 
-Inductor would write and compile a loop for each tensor, which is a third of the wait for a step.
+Inductor would write and compile a loop for each tensor, which lengthens the wait for a step.
 """
 
 import collections
