@@ -19,7 +19,7 @@ import typer
 EXAMPLES = Path(__file__).parents[1] / "examples"
 AUTHORS_RING = (
     "--steps 25000 --batch-size 512 --latent-size 256 --width 128 --critic-lr 1e-4 --lr-decay 1 "
-    "--critic-gain 1.4 --no-ema"
+    "--critic-gain 1.4 --no-ema --order simultaneous"
 )
 
 

@@ -3,7 +3,7 @@
 The defaults are for a quick run. docs/results.md has the flags for the authors' settings.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from matplotlib.figure import Figure
@@ -27,6 +27,7 @@ def orthogonal(net: nn.Module, gain: float) -> nn.Module:
 def main(
     run: fg.cli.Run,
     unroll: Annotated[int, Option(help="The critic's steps that the generator looks ahead.")] = 5,
+    order: Literal["alternating", "simultaneous"] = "alternating",
     plain: Annotated[bool, Option(help="Train a plain GAN too, in the sub-folder plain.")] = True,
     latent_size: int = 16,
     width: int = 64,
@@ -53,6 +54,7 @@ def main(
             critic.to(run.device),
             latent_shape=(latent_size,),
             unroll=steps,
+            order=order,
             generator_optimizer=adam(generator_lr),
             critic_optimizer=adam(critic_lr),
             ema=fg.Ema(half_life=100) if ema else None,

@@ -3,32 +3,38 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from torch import nn
+from torch import Tensor, nn
 
 from funcgan import Context, Game, Latents, _checks, losses, optim
-from funcgan.recipes._adversaries import Adversaries, Losses
+from funcgan.recipes._adversaries import Adversaries, Labels, Losses
 from funcgan.recipes._options import GeneratorOptions, Penalty
 from funcgan.recipes._penalised import PenalisedCritic
 
 _GENERATOR_ADAM, _CRITIC_ADAM = optim.adam(1e-3, (0.5, 0.999)), optim.adam(1e-4, (0.5, 0.999))
 
 
-def _generator_loss(
-    pair: Adversaries, judge: PenalisedCritic, unroll: int, ctx: Context, batch: Any
-) -> Losses:
+def _unrolled_loss(
+    judge: PenalisedCritic, unroll: int, ctx: Context, real: Tensor, fake: Tensor, labels: Labels
+) -> Tensor:
     """The loss against the critic as it will be after `unroll` steps, which depend on the generator."""
-    real, labels = pair.split(batch)
-    fake = pair.generate(ctx, len(real), labels)
 
     def response(ctx: Context, _: None) -> Losses:
         return {"critic": judge.loss(ctx, real, fake, labels)[0]}
 
-    future = ctx.ahead(response, None, "critic", steps=unroll)
+    pair, future = judge.pair, ctx.ahead(response, None, "critic", steps=unroll)
     if pair.loss.zero_sum:  # The real samples' term counts: the critic's steps tie it to the generator.
-        loss = -pair.loss.critic(pair.score(future, real, labels), pair.score(future, fake, labels))
-    else:
-        loss = pair.generator_loss(future, real, fake, labels)
-    return {"generator": pair.terms.added_to(loss, ctx, batch, fake)}
+        return -pair.loss.critic(pair.score(future, real, labels), pair.score(future, fake, labels))
+    return pair.generator_loss(future, real, fake, labels)
+
+
+def _losses(
+    pair: Adversaries, judge: PenalisedCritic, unroll: int, both: bool, ctx: Context, batch: Any
+) -> Losses:
+    real, labels = pair.split(batch)
+    fake = pair.generate(ctx, len(real), labels)
+    loss = _unrolled_loss(judge, unroll, ctx, real, fake, labels)
+    found = {"generator": pair.terms.added_to(loss, ctx, batch, fake)}
+    return found | {"critic": judge.loss(ctx, real, fake, labels)[0]} if both else found
 
 
 def unrolled_gan(
@@ -37,6 +43,7 @@ def unrolled_gan(
     latent_shape: tuple[int, ...],
     *,
     unroll: int = 5,
+    order: str = "alternating",
     loss: losses.Loss = losses.minimax,
     penalties: Sequence[Penalty] = (),
     generator_optimizer: optim.AnyOptimizer = _GENERATOR_ADAM,
@@ -52,6 +59,7 @@ def unrolled_gan(
         critic: Maps samples to scores, with no sigmoid.
         latent_shape: The shape of one latent, such as `(64,)`.
         unroll: The number of the critic's steps to look ahead.
+        order: "alternating", or "simultaneous" as in the authors' code: both move at once, on the same fakes.
         loss: One of `funcgan.losses`, or your own `Loss`.
         penalties: Terms of the critic's loss.
         generator_optimizer: The generator's optimiser.
@@ -62,8 +70,12 @@ def unrolled_gan(
             `freeze` and `distributed`.
     """
     _checks.whole("unroll", unroll, least=0)
+    _checks.one_of("order", order, ("alternating", "simultaneous"))
     pair = Adversaries(Latents(latent_shape, classes=classes), loss, per_sample, options)
     judge = PenalisedCritic(pair, penalties)
-    phases = [*judge.phases(), pair.phase("generator", _generator_loss, judge, unroll)]
+    phases = [*judge.phases(), pair.phase("generator", _losses, judge, unroll, False)]
+    if order == "simultaneous":
+        both = pair.phase("both", _losses, judge, unroll, True, players=("generator", "critic"))
+        phases = [both, *phases[1:-1]]  # A lazy penalty keeps its phase.
     nets = {"generator": generator, "critic": critic}
     return pair.game(nets, generator_optimizer, judge.corrected(critic_optimizer), phases, judge.variables)

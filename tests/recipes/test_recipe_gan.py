@@ -150,10 +150,12 @@ def test_augmentation_conditioning_and_a_custom_penalty_combine(per_sample):
     assert_trees_close(*states, atol=1e-10)
 
 
-def test_the_unrolled_generator_differentiates_the_critics_steps():
+@pytest.mark.parametrize("order", ["alternating", "simultaneous"])
+def test_the_unrolled_generator_differentiates_the_critics_steps(order):
     generator, critic, batches = mlp(3, 4, 2), mlp(2, 4, 1), randn(2, 6, 2)
     sgd = {"generator_optimizer": fg.optim.sgd(0.1), "critic_optimizer": fg.optim.sgd(0.5)}
-    states, tape = taped(partial(fg.recipes.unrolled_gan, generator, critic, (3,), unroll=3, **sgd), batches)
+    recipe = partial(fg.recipes.unrolled_gan, generator, critic, (3,), unroll=3, order=order, **sgd)
+    states, tape = taped(recipe, batches)
     generator_sgd, critic_sgd = (
         torch.optim.SGD(n.parameters(), r) for n, r in ((generator, 0.1), (critic, 0.5))
     )
@@ -164,12 +166,14 @@ def test_the_unrolled_generator_differentiates_the_critics_steps():
 
     for real in batches:
         weights = list(critic.parameters())
-        descend((critic_sgd, loss(weights, real, generator(tape.popleft()))))
+        if order == "alternating":
+            descend((critic_sgd, loss(weights, real, generator(tape.popleft()))))
         fake = generator(tape.popleft())
+        also = [(critic_sgd, loss(weights, real, fake))] if order == "simultaneous" else []
         for _ in range(3):
             found = torch.autograd.grad(loss(weights, real, fake), weights, create_graph=True)
             weights = [weight - 0.5 * gradient for weight, gradient in zip(weights, found, strict=True)]
-        descend((generator_sgd, -loss(weights, real, fake)))
+        descend((generator_sgd, -loss(weights, real, fake)), *also)
     assert_matches(states, generator=generator, critic=critic)
 
 
