@@ -13,8 +13,12 @@ from funcgan._compiler.graph import Graph, Signature, tensors_of, values_of
 from funcgan._compiler.program import Program
 from funcgan._compiler.python_state import Effects, Watcher
 from funcgan._compiler.trial import Trial
-from funcgan._packing import Packed, paths
+from funcgan._packing import Packed, Slot, paths
 from funcgan.errors import CompileError
+
+
+def _sketches(tensors: Sequence[Tensor]) -> list[verify.Sketch]:
+    return list(map(verify.sketch, tensors))
 
 
 class Builder:
@@ -26,25 +30,28 @@ class Builder:
         watcher: Watcher,
         trial: Trial,
     ) -> None:
-        self._owner, self._arguments, self._expected = owner, arguments, expected
-        self._watcher, self._trial = watcher, trial
-
-    def build(self, attempts: list[set[int]], drifting: Collection[Any]) -> tuple[Program, list[Packed]]:
-        """The program, and its results for this call."""
-        owner = self._owner
+        self._owner, self._arguments, self._watcher, self._trial = owner, arguments, watcher, trial
+        self._layouts = [layout for layout, _ in expected]
         # A first run that changed Python values may have taken another path than later ones will.
-        verifies = owner.compiler.verify or bool(self._watcher.changes())
+        self._verifies = owner.compiler.verify or bool(watcher.changes())
+        self._expected = _sketches(tensors_of(expected)) if self._verifies else []
+
+    def build(
+        self, attempts: list[set[int]], drifting: Collection[Any], wanted: bool
+    ) -> tuple[Program, list[Packed]]:
+        """The program, and its results for this call if they are `wanted`."""
+        owner, verifies = self._owner, self._verifies
         graph = self._trace(attempts, drifting)
         same_draws = self._trial.same_draws if graph.draws else contextlib.nullcontext
 
         def interpret() -> list[Tensor]:
             with self._trial, same_draws(), torch.no_grad(), torch.autocast(graph.device.type, enabled=False):
-                return graph.interpret()[: len(tensors_of(self._expected))]
+                return graph.interpret()[: len(self._expected)]
 
-        if [layout for layout, _ in graph.results[:-1]] != [layout for layout, _ in self._expected]:
+        if [layout for layout, _ in graph.results[:-1]] != self._layouts:
             raise Mismatch("its results differ from call to call, or hold an object that is not a pytree")
         if verifies and owner.communicates:  # The kernel would talk to the other ranks, so it runs only once.
-            self._compare(interpret(), interpret)
+            self._compare(_sketches(interpret()), interpret)
         route = routes.choose(graph.device, owner.compiler.mode)
         try:
             program, results = self._run(graph, route, same_draws)
@@ -56,8 +63,10 @@ class Builder:
             program, results = self._run(graph, routes.op_by_op, same_draws)
         if results is None:
             raise CompileError("it uses an index or a value that funcgan takes to be out of range")
-        if verifies and not owner.communicates:
-            self._compare(tensors_of(results), interpret)
+        found = _sketches(tensors_of(results)) if verifies and not owner.communicates else None
+        results = results if wanted else []
+        if found is not None:
+            self._compare(found, interpret)
         graph.forget_arguments()
         return program, results
 
@@ -86,13 +95,13 @@ class Builder:
             program = Program(graph, *route(graph, announce))
             return program, program(values_of(self._arguments), store=self._owner.communicates)
 
-    def _compare(self, found: list[Tensor], interpret: Any) -> None:
-        worst = verify.mismatch(found, tensors_of(self._expected), tensors_of(self._arguments), interpret)
+    def _compare(self, found: list[verify.Sketch], interpret: Any) -> None:
+        worst = verify.mismatch(found, self._expected, tensors_of(self._arguments), interpret)
         if worst is not None:
             names = [
                 path or "its result"
-                for layout, values in self._expected
-                for path, value in zip(paths(layout.structure), values, strict=True)
-                if isinstance(value, Tensor)
+                for layout in self._layouts
+                for path, slot in zip(paths(layout.structure), layout.slots, strict=True)
+                if isinstance(slot, Slot)
             ]
             raise Mismatch(f"the graph's {names[worst[0]]!r} differs from the eager run's by {worst[1]:.1%}")

@@ -244,9 +244,11 @@ class Compiled:
             from funcgan._compiler.building import Builder  # It imports torch's private tracer.
 
             builder = Builder(self, arguments, expected, watcher, trial)
+            expected = [] if tentative else expected  # It may be a whole state.
+            wanted = not (rehearsing and self.updates)
             # Ranks whose caches differ would not agree on how often to run it.
             with background.allowed(background.is_allowed() and not self.communicates):
-                program, results = builder.build(self._attempts(variants, values), variants.drifting)
+                program, results = builder.build(self._attempts(variants, values), variants.drifting, wanted)
         except background.Unfinished:
             undo()
             raise

@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -78,11 +79,15 @@ def _refill_array(array: np.ndarray, data: bytes) -> None:
 
 
 class Places:
-    """Places by identity, each with what it held when it was first met."""
+    """Places by identity, each with what it held when it was first met.
 
-    def __init__(self) -> None:
+    Without `holds_weights`, a weight that was swapped in for one call is freed after it.
+    """
+
+    def __init__(self, *, holds_weights: bool = True) -> None:
+        self._holds_weights = holds_weights
         self.found: dict[Any, tuple[Place, Any]] = {}
-        self.tensors: dict[int, Tensor] = {}
+        self.tensors = weakref.WeakValueDictionary[int, Tensor]()
         self.functions: dict[int, types.FunctionType] = {}
         self.iterator: str | None = None  # The name of one that is consumed. It cannot be taken back.
         self.names: dict[int, str] = {}
@@ -92,7 +97,9 @@ class Places:
             self._add(get, _generator("Python's or NumPy's random generator", get, put))
 
     def visit(self, name: str, value: Any, names: frozenset[str]) -> None:
-        if isinstance(value, _PLAIN) or (id(value), names) in self._visited:
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value
+        if isinstance(value, (*_PLAIN, Tensor)) or (id(value), names) in self._visited:
             return
         self._visited[id(value), names] = value
         name = self.names.setdefault(id(value), name)
@@ -107,7 +114,10 @@ class Places:
 
     def _add(self, identity: Any, place: Place) -> Any:
         if identity not in self.found:
-            self.found[identity] = (place, place.read())
+            self.found[identity] = (
+                place,
+                place.read() if self._holds_weights or place.kind != "weight" else None,
+            )
         return place.read()
 
     def slot(self, name: str, mapping: Any, key: Any, kind: str = "value") -> tuple[str, Any]:
@@ -130,9 +140,7 @@ class Places:
 
     def _open(self, name: str, value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any]]:
         """Adds the places that `value` has, and gives what is in them."""
-        if isinstance(value, Tensor):
-            self.tensors[id(value)] = value
-        elif isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray):
             if value.nbytes <= _LARGEST_ARRAY and value.dtype != object:
                 self._add(id(value), Place(name, value.tobytes, functools.partial(_refill_array, value)))
         elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):

@@ -22,6 +22,7 @@ from funcgan._packing import pack
 from funcgan.errors import CompileError
 
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "funcgan.nets.")
+_MACHINERY = (nn.Module.__module__, "torch.nn.utils.stateless", "torch.nn.utils._named_member_accessor")
 _ADVICE = "which a graph would do only once; keep that in a buffer, a variable or an argument"
 
 
@@ -31,7 +32,7 @@ class Consumed(BaseException):
 
 @functools.cache
 def _is_watched(module: str) -> bool:
-    return is_users(module) or (module.startswith(_LAYERS) and module != nn.Module.__module__)
+    return is_users(module) or (module.startswith(_LAYERS) and module not in _MACHINERY)
 
 
 @functools.cache
@@ -74,10 +75,10 @@ class Watcher:
         self._made: dict[int, Any] = {}
         self._inner_code: set[types.CodeType] = set()
         self._failure: Exception | None = None
-        self.before = self.places()
+        self.before = self.places(holds_weights=False)
 
-    def places(self) -> Places:
-        places = Places()
+    def places(self, *, holds_weights: bool = True) -> Places:
+        places = Places(holds_weights=holds_weights)
         for root in self._roots:
             places.visit(type(root).__name__, root, frozenset())
         for entry in self._entries.values():

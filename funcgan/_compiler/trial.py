@@ -1,7 +1,7 @@
 """Lets a function run once more than it was asked to, with no effect on tensors or on other processes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from funcgan._packing import Packed
 class Trial(DispatchMode):
     """While active, collectives stay in this process, and writes to `watched` tensors can be undone."""
 
-    def __init__(self, watched: dict[int, Tensor], arguments: Sequence[Packed]) -> None:
+    def __init__(self, watched: Mapping[int, Tensor], arguments: Sequence[Packed]) -> None:
         super().__init__()
         self._watched = watched
-        self._saved: dict[int, Tensor] = {}
+        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
         devices = {x.device for _, part in arguments for x in part if isinstance(x, Tensor) and x.is_cuda}
         self._generators = [
             torch.default_generator,
@@ -31,13 +31,13 @@ class Trial(DispatchMode):
             return result
         written = args[0] if op.overloadpacket.__name__.endswith("_") else None
         if isinstance(written, Tensor) and id(written) in self._watched and not written.requires_grad:
-            self._saved.setdefault(id(written), written.clone())
+            self._saved.setdefault(id(written), (written, written.clone()))
         return op(*args, **(kwargs or {}))
 
     def undo(self) -> None:
-        for key, old in self._saved.items():
-            if self._watched[key].shape == old.shape:
-                self._watched[key].copy_(old)
+        for written, old in self._saved.values():
+            if written.shape == old.shape:
+                written.copy_(old)
 
     @contextlib.contextmanager
     def same_draws(self) -> Iterator[None]:

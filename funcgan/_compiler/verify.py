@@ -3,21 +3,27 @@
 No fixed tolerance would do: half precision is rough, and Adam turns a gradient that is zero but for rounding
 into a full step. So a result that is off is held against how far it moves when the traced graph is rerun
 with its own rounding disturbed. A wrong gradient shows in an optimiser's moments, which do not magnify.
+
+A large result is compared through its sketch, so that no two runs' results are in memory at once.
 """
 
 import collections
+import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from funcgan import tree
 from funcgan._modules.torch_patches import DispatchMode
+from funcgan._packing import Slot
 
 _SHARE = 1e-3  # Of how far a result moved from its input, or else of its size.
 _MARGIN, _TRIALS = 3, 12
+_BUCKETS = 4093  # A prime, so that a tensor's column does not fall into a few of them.
 _SUMS = re.compile(r"mm$|^dot$|^mv$|conv|sum|mean|var|norm|softmax|attention|fft|linalg|affine_grid")
 _ARITHMETIC = re.compile(r"^r?(add|sub|mul|div|lerp|exp|log|tanh|sigmoid|softplus|sin|cos|r?sqrt|[gs][ei]lu)")
 
@@ -51,30 +57,57 @@ class _Rounding(DispatchMode):
         tensor.copy_(torch.where(exact.to(tensor.device), tensor, moved))
 
 
+class Sketch(NamedTuple):
+    """Stands for a tensor. A large one's elements are summed into buckets, with fixed random signs.
+
+    That keeps any distance between two tensors, with a standard error of about 1%.
+    """
+
+    values: Tensor
+    slot: Slot
+
+
+@torch.no_grad()
+def sketch(tensor: Tensor) -> Sketch:
+    slot = Slot(tensor.shape, tensor.dtype, tensor.device)
+    if tensor.numel() <= 4 * _BUCKETS or not tensor.is_floating_point():
+        return Sketch(tensor, slot)
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    total = tensor.new_zeros(_BUCKETS, dtype=torch.float64)
+    for piece in tensor.reshape(-1).split(32 * _BUCKETS):
+        signs = torch.randint(2, piece.shape, generator=generator, device=tensor.device, dtype=torch.int8)
+        signed = F.pad(piece * (2 * signs - 1), (0, -len(piece) % _BUCKETS))
+        total += signed.view(-1, _BUCKETS).sum(0, dtype=torch.float64)
+    # An infinity would hide all that shares its bucket.
+    return Sketch(total if total.isfinite().all() else tensor, slot)
+
+
 def _distance(first: Tensor, second: Tensor) -> float:
+    if first.shape != second.shape:  # Only one of them is finite.
+        return math.inf
     dtype = torch.promote_types(first.dtype, torch.float64)
     equal = (first == second) | (~first.isfinite() & ~second.isfinite())
     gap = torch.where(equal, 0, first.to(dtype) - second.to(dtype)).abs()
     return float(gap.nan_to_num(torch.inf, torch.inf).norm())
 
 
-def _scales(expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[float]:
+def _scales(expected: Sequence[Sketch], inputs: Sequence[Tensor]) -> list[float]:
     """A result is taken to be the update of the like-shaped input in the same turn, if that is nearer."""
     alike = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
     for tensor in inputs:
         alike[tensor.shape, tensor.dtype, tensor.device].append(tensor)
     scales = []
-    for tensor in expected:
-        turn, finite = alike[tensor.shape, tensor.dtype, tensor.device], tensor.nan_to_num(0, 0, 0)
-        origins = [torch.zeros_like(tensor), *([turn.popleft()] if turn else [])]
+    for tensor, slot in expected:
+        turn, finite = alike[slot], tensor.nan_to_num(0, 0, 0)
+        origins = [torch.zeros_like(tensor), *([sketch(turn.popleft()).values] if turn else [])]
         inexact = tensor.is_floating_point() or tensor.is_complex()
         scales.append(min(_distance(finite, origin) for origin in origins) if inexact else 0.0)
     return scales
 
 
 def mismatch(
-    found: Sequence[Tensor],
-    expected: Sequence[Tensor],
+    found: Sequence[Sketch],
+    expected: Sequence[Sketch],
     inputs: Sequence[Tensor],
     interpret: Callable[[], Sequence[Tensor]],
 ) -> tuple[int, float] | None:
@@ -82,18 +115,25 @@ def mismatch(
 
     `interpret()` runs the traced graph op by op.
     """
+
+    def suspects_in(results: Sequence[Tensor]) -> dict[int, Tensor]:
+        return {index: sketch(results[index]).values for index in suspects}
+
+    def disturbed(seed: int) -> Sequence[Tensor]:
+        with _Rounding(inputs, seed):
+            return interpret()
+
     with torch.no_grad():
         scales = _scales(expected, inputs)
-        errors = [_distance(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+        errors = [_distance(ours.values, theirs.values) for ours, theirs in zip(found, expected, strict=True)]
         suspects = [index for index, error in enumerate(errors) if error > _SHARE * scales[index]]
-        undisturbed = interpret() if suspects else ()
+        undisturbed = suspects_in(interpret()) if suspects else {}
         for seed in range(_TRIALS):
             if not suspects:
                 break
-            with _Rounding(inputs, seed):
-                disturbed = interpret()
-            suspects = [i for i in suspects if errors[i] > _MARGIN * _distance(disturbed[i], undisturbed[i])]
+            moved = suspects_in(disturbed(seed))
+            suspects = [i for i in suspects if errors[i] > _MARGIN * _distance(moved[i], undisturbed[i])]
     if not suspects:
         return None
-    first = min(suspects, key=lambda index: expected[index].ndim > 0)  # A loss says more than a weight.
+    first = min(suspects, key=lambda index: bool(expected[index].slot.shape))  # A loss says the most.
     return first, errors[first] / scales[first] if scales[first] else float("inf")

@@ -119,6 +119,7 @@ class Update:
             {net: params for net, params in run.params.items() if self.spec.owner(net)},
             {net: buffers for net, buffers in run.buffers.items() if buffers is not state.buffers[net]},
         )
+        run.params.clear()  # What watches a first call holds on to the loss's context.
         return tree.map(_transforms.constant, outcome)
 
     def apply(self, state: State, outcome: Outcome, shard: Tensor) -> tuple[State, Info]:

@@ -95,4 +95,39 @@ def test_a_warp_that_starts_on_pixel_centres_raises_no_alarm():
 
     expected, found = gradient(identity), gradient(identity * (1 - 2e-7))
     assert (found[0] - expected[0]).norm() > 0.1 * expected[0].norm()
-    assert verify.mismatch(found, expected, [identity], lambda: gradient(identity)) is None
+    sketches = ([verify.sketch(x)] for (x,) in (found, expected))
+    assert verify.mismatch(*sketches, [identity], lambda: gradient(identity)) is None
+
+
+def spoiled(kind):
+    error = torch.zeros(700, 301, dtype=torch.float64)
+    if kind == "one element":
+        error[-1, -1] = 30
+    elif kind == "a shift":
+        error += 0.1
+    elif kind == "a column":
+        error[:, 5] = 1
+    else:
+        error.view(-1)[:: 1 << 10] = 2
+    return error
+
+
+@pytest.mark.parametrize("kind", ["one element", "a shift", "a column", "a power of two apart"])
+def test_a_large_results_error_is_measured_from_its_sketch(kind):
+    expected, error = torch.randn(700, 301, dtype=torch.float64), spoiled(kind)
+    sketches = [[verify.sketch(x)] for x in (expected + error, expected)]
+    assert sketches[0][0].values.numel() < expected.numel() / 50
+    share = float(error.norm() / expected.norm())
+    assert verify.mismatch(*sketches, [], lambda: [expected]) == (0, pytest.approx(share, rel=0.06))
+    assert verify.mismatch(sketches[1], sketches[1], [], lambda: [expected]) is None
+
+
+def test_infinities_hide_no_error_in_a_large_result():
+    masked = torch.randn(300, 300).masked_fill(torch.ones(300, 300).triu(1).bool(), -torch.inf)
+
+    def mismatch(found, expected):
+        return verify.mismatch([verify.sketch(found)], [verify.sketch(expected)], [], lambda: [expected])
+
+    assert mismatch(masked.clone(), masked) is None
+    assert mismatch(masked * 1.25, masked) == (0, pytest.approx(0.25))
+    assert mismatch(masked.nan_to_num(0, 0, 0), masked) and mismatch(masked, masked.nan_to_num(0, 0, 0))
