@@ -17,6 +17,7 @@ import measure
 import typer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+PENDIGITS = "--label -1 --steps 70000 --starts 4 --start-steps 12000 --noise 0.3 --latent-weight 1"
 AUTHORS_RING = (
     "--steps 25000 --batch-size 512 --latent-size 256 --width 128 --critic-lr 1e-4 --lr-decay 1 "
     "--critic-gain 1.4 --no-ema --order simultaneous"
@@ -37,7 +38,7 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
     stages: dict[str, float | None] = {"source_only": None, "pixels_only": None}
     return {
         "pendigits": (
-            ["cluster_gan.py", "--data", data / "pendigits", "--label", -1, "--steps", 400_000],
+            ["cluster_gan.py", "--data", data / "pendigits", *PENDIGITS.split()],
             clustering | {f"kmeans_{name}": None for name in clustering},
         ),
         "mnist-usps": (

@@ -87,7 +87,7 @@ class Graph:
         made, device = self._literals, self._only_device
         extra = [made[i] if i in made else self._placed(x) for i, x in enumerate(self.trace.constants)]
         for formula, dtype, own_device in self._numbers:
-            extra.append(torch.full((), formula(values), dtype=dtype, device=device or own_device))
+            extra.append(torch.scalar_tensor(formula(values), dtype=dtype, device=device or own_device))
         return extra
 
     def interpret(self) -> list[Tensor]:

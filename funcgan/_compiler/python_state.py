@@ -8,6 +8,7 @@ what it may have read is compared before every later call.
 import contextlib
 import functools
 import gc
+import operator
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -296,7 +297,7 @@ class Conditions:
 
     def hold(self) -> bool:
         try:
-            return [read() for read in self._reads] == self._values
+            return [*map(operator.call, self._reads)] == self._values
         except (RuntimeError, ValueError):  # An array was replaced, and == has no single answer.
             return False
 
