@@ -10,6 +10,7 @@ from compiler.interpreter import CPU_PASSES
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import funcgan as fg
@@ -106,6 +107,11 @@ def dcgan_like():
     ]
 
 
+def padded(mode):
+    convolutions = (nn.Conv2d(n, 6, 3, padding=(1, 2), padding_mode=mode) for n in (1, 6))
+    return (1, 5, 6), [*(layer for each in convolutions for layer in (each, nn.Tanh())), nn.Flatten()]
+
+
 def mlp_like():
     return (24,), [nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 24), nn.LeakyReLU()]
 
@@ -119,6 +125,8 @@ class Checkpointed(nn.Sequential):
 @given(convolutional() | dense())
 @example(((2, 4, 4), [Checkpointed(nn.Conv2d(2, 3, 3), nn.Tanh()), nn.Flatten()]))
 @example(dcgan_like())
+@example(padded("reflect"))
+@example(padded("replicate"))
 @example(((3, 5, 5), [nn.Conv2d(3, 6, 1), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 1), nn.Flatten()]))
 @example(((3, 5, 5), [nn.Conv2d(3, 6, 3), nn.GroupNorm(2, 6), nn.Tanh(), nn.Conv2d(6, 2, 3), nn.Flatten()]))
 @example(((6, 7, 8), [nn.ConvTranspose2d(6, 3, (3, 4), 2, (1, 0), (1, 0)), nn.Tanh(), nn.Flatten()]))
@@ -311,6 +319,26 @@ def test_an_optimisers_arithmetic_becomes_one_call_a_tensor(clipped):
     run(ALL, module)
     assert count(module, elementwise.OP) == 4 and count(module, aten.sqrt.default) <= clipped
     torch.testing.assert_close(module(*inputs), expected)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate"])
+def test_op_by_op_activations_of_grey_images_stay_channels_last(mode):
+    shape, layers = padded(mode)
+    net, images, seen = nn.Sequential(*layers).requires_grad_(False), torch.randn(3, *shape), []
+
+    class Layouts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op.overloadpacket in (aten.tanh, aten.reflection_pad2d, aten.replication_pad2d):
+                seen.append(result.is_contiguous(memory_format=torch.channels_last))
+            return result
+
+    fast = fg.jit(lambda x: net(x), compile="trace")
+    fast(images)
+    with Layouts():
+        found = fast(images)
+    assert len(seen) >= 2 and all(seen)
+    torch.testing.assert_close(found, net(images))
 
 
 def test_op_by_op_results_share_no_memory_and_nothing_needed_is_overwritten():

@@ -18,6 +18,7 @@ _ANY_LAYOUT = {
     *("avg_pool2d", "max_pool2d_with_indices", "upsample_nearest2d", "upsample_bilinear2d", "softplus"),
     *("leaky_relu", "hardtanh", "_to_copy", "_unsafe_view", "masked_fill", "zeros_like", "ones_like"),
     *("empty_like", "new_zeros", "new_ones", "new_empty", "new_full", "full_like"),
+    *("reflection_pad2d", "replication_pad2d"),
 }
 
 

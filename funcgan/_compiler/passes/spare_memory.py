@@ -7,9 +7,10 @@ that nothing else needs.
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
-from funcgan._compiler.passes.editing import alike, aten, is_call
+from funcgan._compiler.passes.editing import alike, aten, is_call, value
 
 _IN_PLACE = {getattr(aten, x).Tensor: getattr(aten, f"{x}_").Tensor for x in ("add", "sub", "mul", "div")}
 _MAKERS = (*_IN_PLACE, aten.convolution.default, aten.mm.default, aten.sqrt.default)
@@ -23,11 +24,18 @@ def _is_new_memory(node: Any) -> bool:
     return all(result.alias_info is None for result in node.target._schema.returns)
 
 
+def _only_strides_tell(copy: fx.Node) -> bool:
+    """One channel is laid out alike in both formats, but a convolution's result takes after its strides."""
+    return copy.kwargs["memory_format"] is torch.channels_last and value(copy).shape[1] == 1
+
+
 def _spare_copies(graph: fx.Graph) -> None:
     output, given = graph.output_node(), set()
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
         source: Any = node.args[0]
         if "memory_format" not in node.kwargs or getattr(source.meta.get("val"), "is_complex", bool)():
+            continue
+        if _only_strides_tell(node):
             continue
         if output in node.users:  # A result has memory of its own.
             if source in given or not _is_new_memory(source):
