@@ -36,6 +36,7 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
 
     clustering = {"purity": 0.764, "nmi": 0.734, "ari": 0.634, "accuracy": None}
     stages: dict[str, float | None] = {"source_only": None, "pixels_only": None}
+    ring: dict[str, float | None] = dict.fromkeys(("modes", "plain_modes", "on_modes", "plain_on_modes"))
     return {
         "pendigits": (
             ["cluster_gan.py", "--data", data / "pendigits", *PENDIGITS.split()],
@@ -51,8 +52,8 @@ def experiments(data: Path) -> dict[str, tuple[list[Any], dict[str, float | None
         ),
         "cycada-mnist-usps": (cycada("mnist", "usps.npz"), stages | {"accuracy": 0.956}),
         "cycada-usps-mnist": (cycada("usps.npz", "mnist"), stages | {"accuracy": 0.965}),
-        "ring": (["unrolled_gan.py"], {"modes": 8, "plain_modes": None}),
-        "ring-authors": (["unrolled_gan.py", *AUTHORS_RING.split()], {"modes": None, "plain_modes": None}),
+        "ring": (["unrolled_gan.py"], ring),
+        "ring-authors": (["unrolled_gan.py", *AUTHORS_RING.split()], ring),
     }
 
 

@@ -71,7 +71,10 @@ def main(
     if run.data in ("ring", "grid"):
         centers = torch.stack([real[data.labels == mode].mean(0) for mode in range(len(data.classes))])
         modes = {name: fg.metrics.covered_modes(fake, centers, TOY_SIGMA) for name, fake in samples.items()}
+        gaps = {name: torch.cdist(fake, centers).amin(1) for name, fake in samples.items()}
+        near = {name: float((gap <= 3 * TOY_SIGMA).float().mean()) for name, gap in gaps.items()}
         run.summarize(modes=modes["unrolled"], plain_modes=modes.get("plain"))
+        run.summarize(on_modes=near["unrolled"], plain_on_modes=near.get("plain"))
         titles = {name: f"{name}: {count} of {len(centers)} modes" for name, count in modes.items()}
     figure = Figure(figsize=(4 * len(samples), 4), layout="constrained")
     for index, (name, fake) in enumerate(samples.items(), 1):
