@@ -12,7 +12,8 @@ from workloads import WORKLOADS
 
 from funcgan._compiler import passes
 
-# The workload, and the value of compile. A pass that both routes use is shown on the one that starts sooner.
+# The workload, the value of compile, and any pass that is left out of both because it does the same work.
+# A pass that both routes use is shown on the one that starts sooner.
 SHOWN_ON = {
     "fold_zeros": ("dcgan", "trace"),
     "share": ("dcgan-r1", "trace"),
@@ -28,7 +29,7 @@ SHOWN_ON = {
     "channels_last": ("grouped", "trace"),
     "inline_convolutions": ("vocoder", "require"),
     "inline_products": ("mlp-small", "require"),
-    "hoist": ("mlp-784", "require"),
+    "hoist": ("mlp-784", "require", "inline_updates"),
     "inline_updates": ("vocoder", "require"),
 }
 

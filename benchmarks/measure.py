@@ -41,6 +41,8 @@ def interleaved(
     tasks: Mapping[str, Task], device: torch.device = CPU, rounds: int = 7
 ) -> dict[str, list[float]]:
     """Seconds a call in each round. The tasks take turns, so that a drift in the machine's speed hits all."""
+    if rounds < 2:
+        raise SystemExit(f"A spread needs two rounds or more, but --rounds is {rounds}.")
     calls = {}
     for name, task in tasks.items():
         task()  # It may compile.
