@@ -5,6 +5,7 @@ from an element of each value that the work before it leaves behind.
 """
 
 import functools
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -14,10 +15,11 @@ from funcgan._modules.recomputation import AGAIN
 _MOST_AWAITED = 32
 
 
-def _is_nonzero(node: fx.Node) -> fx.Node:
-    while value(node).ndim:
-        node = call(aten.select.int, node, 0, 0)
-    return call(aten.ne.Scalar, node, 0)
+def _is_nonzero(node: Any) -> fx.Node:
+    """Through `as_strided`, which makes Inductor store the value. It would keep all the operands instead."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return call(aten.ne.Scalar, call(aten.as_strided.default, node, [], []), 0)
 
 
 def run(module: fx.GraphModule) -> None:
