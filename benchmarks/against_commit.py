@@ -69,7 +69,7 @@ def main(
     other: Annotated[Path, typer.Argument(help="A checkout, as from `git worktree add`.")],
     workloads: Annotated[list[str] | None, typer.Argument(help="Any that both have.")] = None,
     cold: Annotated[bool, typer.Option(help="Start from empty caches.")] = False,
-    rounds: Annotated[int, typer.Option(min=2)] = 9,
+    rounds: measure.Rounds = 9,
     out: Path = Path("runs/benchmarks/against_commit.json"),
 ) -> None:
     rows = [compare(other, workload, cold, rounds) for workload in workloads or ["dcgan"]]

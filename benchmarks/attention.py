@@ -80,7 +80,7 @@ class Funcgan:
 
 def main(
     lengths: Annotated[list[int], typer.Option("--length")] = [1024, 2048],  # noqa: B006
-    rounds: int = 5,
+    rounds: measure.Rounds = 5,
     out: Path = Path("runs/benchmarks/attention.json"),
 ) -> None:
     measure.use_threads(1)

@@ -139,7 +139,7 @@ def main(
     vmap: Annotated[bool, typer.Option(help="Time the penalty's per-sample form too.")] = False,
     phases: Annotated[bool, typer.Option(help="Time each phase apart too.")] = False,
     cold: Annotated[bool, typer.Option(help="Time compiling into an empty cache.")] = False,
-    rounds: Annotated[int, typer.Option(min=2)] = 7,
+    rounds: measure.Rounds = 7,
     out: Path = Path("runs/benchmarks/compiled_vs_eager.json"),
 ) -> None:
     """Checks that all routes compute the same update, then reports speed, compile time and memory."""

@@ -45,7 +45,7 @@ def prepared(workload: str, mode: str, *without: str) -> measure.Task:
 
 def main(
     only: Annotated[list[str] | None, typer.Argument(help=f"From: {', '.join(SHOWN_ON)}.")] = None,
-    rounds: int = 9,
+    rounds: measure.Rounds = 9,
     out: Path = Path("runs/benchmarks/graph_passes.json"),
 ) -> None:
     if unknown := set(only or ()) - set(SHOWN_ON):

@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from examples import wgan_gp_jit as example
 
 
-def main(rounds: int = 15, out: Path = Path("runs/benchmarks/jit.json")) -> None:
+def main(rounds: measure.Rounds = 15, out: Path = Path("runs/benchmarks/jit.json")) -> None:
     measure.use_threads(1)
     arguments = (
         example.start(example.critic),

@@ -7,11 +7,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 
 Task = Callable[[], object]
+Rounds = Annotated[int, typer.Option(min=2)]  # A spread needs two.
 CPU = torch.device("cpu")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the memory profiler reports each start and stop.
 
@@ -41,8 +43,6 @@ def interleaved(
     tasks: Mapping[str, Task], device: torch.device = CPU, rounds: int = 7
 ) -> dict[str, list[float]]:
     """Seconds a call in each round. The tasks take turns, so that a drift in the machine's speed hits all."""
-    if rounds < 2:
-        raise SystemExit(f"A spread needs two rounds or more, but --rounds is {rounds}.")
     calls = {}
     for name, task in tasks.items():
         task()  # It may compile.

@@ -69,7 +69,7 @@ def change(task: measure.Task) -> Tensor:
 def main(
     nets: Annotated[list[str], typer.Option("--net")] = list(NETS),  # noqa: B006
     routes: Annotated[list[str], typer.Option("--route")] = list(ROUTES),  # noqa: B006
-    rounds: int = 3,
+    rounds: measure.Rounds = 3,
     out: Path = Path("runs/benchmarks/recomputation.json"),
 ) -> None:
     measure.use_threads(1)

@@ -24,7 +24,7 @@ def figures(workload: Workload, rounds: int) -> dict[str, object]:
     }
 
 
-def main(rounds: int = 3, out: Path = Path("runs/benchmarks/scaling.json")) -> None:
+def main(rounds: measure.Rounds = 3, out: Path = Path("runs/benchmarks/scaling.json")) -> None:
     measure.use_threads(1)
     rows = [figures(WORKLOADS[name], rounds) for name in ("dcgan", "dcgan-batch-640", "dcgan-128")]
     measure.print_table(rows)
