@@ -35,6 +35,7 @@ CONVOLUTIONS = [  # The images' shape, the weight's, then the stride, padding, d
     ((5, 15, 13, 11), (27, 5, 3, 2), (2, 1), (1, 2), (2, 3), 3),
     ((2, 8, 700), (32, 4, 9), 4, 4, 1, 2),
     ((3, 20, 9, 12), (3, 20, 3, 5), (1, 1), (1, 0), (1, 2)),  # Its two sides trade places.
+    ((1, 67, 6, 6), (70, 67, 4, 4), (2, 2), (1, 1)),  # Threads share the copying of its weight.
     # Winograd's form, with odd sides, each padding, and one or several turns of tiles.
     ((3, 32, 17, 14), (48, 32, 3, 3), (1, 1), (1, 0)),
     ((7, 64, 5, 4), (32, 64, 3, 3), (1, 1), (2, 2)),

@@ -1,10 +1,10 @@
 """Teaches Inductor the ops of `convolution.h`: a 2-D convolution, its transpose and its weight gradient.
 
-These are GATHER, SCATTER and CORRELATE. Each takes two tensors, the result's shape, and `conv2d`'s settings.
-The wide side is the convolution's input, and the narrow side is its output.
+These are GATHER, SCATTER and CORRELATE. Each takes two tensors, the result's shape, whether the weight is
+reversed, and `conv2d`'s settings. The wide side is the convolution's input, and the narrow side is its output.
 
-Images have shape (N, C, H, W). A weight has shape (narrow channels, a group's wide channels, H, W), except
-that GATHER takes it, and CORRELATE returns it, as (H, W, wide, narrow).
+Images have shape (N, C, H, W), and a weight has shape (narrow channels, a group's wide channels, H, W). A
+reversed weight has its first two axes swapped, and its last two flipped.
 """
 
 import functools
@@ -17,8 +17,6 @@ from torch.nn import grad
 
 from funcgan._compiler.cpu import kernels
 
-_library = torch.library.Library("funcgan", "FRAGMENT")
-
 
 def suits_winograd(narrow: Sequence[int], wide_channels: int, kernel: Sequence[int], *settings: Any) -> bool:
     """Whether `winograd.h` applies, and its transforms cost less than they save. `narrow` is a shape."""
@@ -30,26 +28,29 @@ def suits_winograd(narrow: Sequence[int], wide_channels: int, kernel: Sequence[i
 
 
 def _define(name: str, reference: Callable[..., Tensor], channels_last: bool) -> Any:
-    def empty(first: Tensor, second: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
-        return first.new_empty_strided(size, kernels.strides(size, channels_last=channels_last))
+    def empty(first: Tensor, second: Tensor, size: Sequence[int], *settings: Any) -> list[Tensor]:
+        return [first.new_empty_strided(size, kernels.strides(size, channels_last=channels_last))]
 
-    settings = "int[] stride, int[] padding, int[] dilation, int groups"
-    _library.define(f"{name}(Tensor first, Tensor second, int[] size, {settings}) -> Tensor")
-    _library.impl(name, lambda *args: empty(*args).copy_(reference(*args)), "CPU")
-    _library.impl(name, empty, "Meta")
-    return getattr(torch.ops.funcgan, name).default
+    settings = "bool reversed, int[] stride, int[] padding, int[] dilation, int groups"
+    schema = f"{name}(Tensor first, Tensor second, int[] size, {settings})"
+    return kernels.define(schema, lambda *args: [reference(*args)], empty)
 
 
-def _gather(wide: Tensor, weight: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
-    return torch.conv2d(wide, weight.permute(3, 2, 0, 1), None, *settings)
+def _turned(weight: Tensor, reverse: bool) -> Tensor:
+    return weight.transpose(0, 1).flip(2, 3) if reverse else weight
 
 
-def _scatter(narrow: Tensor, weight: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
-    return grad.conv2d_input(size, weight, narrow, *settings)
+def _gather(wide: Tensor, weight: Tensor, size: Sequence[int], reverse: bool, *settings: Any) -> Tensor:
+    return torch.conv2d(wide, _turned(weight, reverse), None, *settings)
 
 
-def _correlate(wide: Tensor, narrow: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
-    return grad.conv2d_weight(wide, (size[3], size[2], *size[:2]), narrow, *settings).permute(2, 3, 1, 0)
+def _scatter(narrow: Tensor, weight: Tensor, size: Sequence[int], reverse: bool, *settings: Any) -> Tensor:
+    return grad.conv2d_input(size, _turned(weight, reverse), narrow, *settings)
+
+
+def _correlate(wide: Tensor, narrow: Tensor, size: Sequence[int], reverse: bool, *settings: Any) -> Tensor:
+    shape = _turned(wide.new_empty(size), reverse).shape
+    return _turned(grad.conv2d_weight(wide, shape, narrow, *settings), reverse)
 
 
 GATHER = _define("gather_windows", _gather, True)
@@ -57,25 +58,25 @@ SCATTER = _define("scatter_windows", _scatter, True)
 CORRELATE = _define("correlate_windows", _correlate, False)
 
 
-def _lower(op: Any, first: Any, second: Any, size: Any, *settings: Any) -> Any:
+def _lower(op: Any, first: Any, second: Any, size: Any, reverse: bool, *settings: Any) -> Any:
     *spacings, groups = settings
-    wide, narrow, kernel = {
-        GATHER: (first.get_size(), size, second.get_size()[:2]),
-        SCATTER: (size, first.get_size(), second.get_size()[2:]),
-        CORRELATE: (first.get_size(), second.get_size(), size[:2]),
+    wide, narrow, (_, _, *kernel) = {
+        GATHER: (first.get_size(), size, second.get_size()),
+        SCATTER: (size, first.get_size(), second.get_size()),
+        CORRELATE: (first.get_size(), second.get_size(), size),
     }[op]
     images = [kernels.braces(*shape[2:], shape[1] // groups) for shape in (wide, narrow)]
     pairs = [kernels.braces(*pair) for pair in (kernel, *spacings)]
-    geometry = kernels.braces(wide[0], groups, *images, *pairs, torch.get_num_threads())
+    geometry = kernels.braces(wide[0], groups, *images, *pairs, int(reverse), torch.get_num_threads())
     name, source = op.overloadpacket.__name__, ""
     if op is not SCATTER and suits_winograd(narrow, wide[1], kernel, *settings):
         name, source, geometry = f"winograd::{name}", kernels.header("winograd"), kernels.braces(geometry)
     inputs = [
         kernels.laid_out(first, channels_last=True),
-        kernels.laid_out(second, channels_last=op is not GATHER),
+        kernels.laid_out(second, channels_last=op is CORRELATE),
     ]
-    layouts = kernels.layouts_of(op, (first, second, size, *settings))
-    return kernels.call(op, inputs, layouts, lambda *x: [*map(kernels.pointer, x), geometry], name, source)[0]
+    layouts = kernels.layouts_of(op, (first, second, size, reverse, *settings))
+    return kernels.call(op, inputs, layouts, lambda *x: [*map(kernels.pointer, x), geometry], name, source)
 
 
 @functools.cache

@@ -8,17 +8,15 @@ from typing import Any
 
 from torch import fx
 
-from funcgan._compiler.cpu import convolution, materialize
+from funcgan._compiler.cpu import materialize
 from funcgan._compiler.passes.editing import aten, call, convolution_gradient_of, is_call, is_costly_scalar
 
 
 def _is_weight_gradient(node: Any) -> bool:
     if is_call(node, aten.add.Tensor):
         return all(map(_is_weight_gradient, node.args))
-    if is_call(node, aten.transpose.int, aten.slice.Tensor, aten.reshape.default, aten.flip.default):
+    if is_call(node, aten.transpose.int, aten.slice.Tensor, aten.reshape.default):
         return _is_weight_gradient(node.args[0])
-    if is_call(node, aten.permute.default):
-        return is_call(node.args[0], convolution.CORRELATE)
     return (found := convolution_gradient_of(node)) is not None and found.wanted == 1
 
 

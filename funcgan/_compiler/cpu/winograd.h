@@ -107,7 +107,7 @@ struct Tiling : Convolution {
 FUNCGAN_CALLED void gather_windows(const float* wide, const float* weight, float* narrow, Tiling c) {
     int64_t in = c.wide.channels, out = c.narrow.channels, turns = (c.tiles() + TILES - 1) / TILES;
     Planes weights(in, out);
-    transform<Weight>(spaced(weight, in * out), weights.row(0), in * out);
+    transform<Weight>(spaced(c.rearranged(weight, c.by_tap()).get(), in * out), weights.row(0), in * out);
     auto rows = offsets({TILES, in}), depths = offsets({in, 1}), result_rows = offsets({TILES, out});
     int workers = std::min<int64_t>(turns, c.threads);
     for_each(workers, workers, [&](int64_t worker) {
@@ -144,7 +144,9 @@ FUNCGAN_CALLED void correlate_windows(const float* wide, const float* narrow, fl
                     {sums[plane], result_rows.data(), first > 0}, in, out, count, 1);
         });
     }
-    transform<WeightGradient>(sums.row(0), spaced(weight, in * out), in * out);
+    Scratch gradient = c.blank_weight();
+    transform<WeightGradient>(sums.row(0), spaced(gradient.get(), in * out), in * out);
+    c.rearrange(weight, gradient.get(), c.by_tap(), true);
 }
 
 }  // namespace funcgan::winograd
