@@ -6,10 +6,8 @@ cost time.
 
 import contextlib
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +31,10 @@ from funcgan._compiler.cpu import (
     materialize,
     matmul,
 )
+from funcgan._compiler.cpu.linking import PendingLibrary
 from funcgan._compiler.program import Kernel
 
 _GRAPHS_BEFORE_HEADERS = 6  # Precompiling the headers costs what it saves on three graphs.
-_builds = ThreadPoolExecutor(os.cpu_count())
 
 
 def _options(ignore_cache: bool) -> dict[str, Any]:
@@ -45,6 +43,7 @@ def _options(ignore_cache: bool) -> dict[str, Any]:
     flags = f"{config.cpp.enable_floating_point_contract_flag} -fwrapv -O2 -g0"
     return {
         "cpp_wrapper": True,  # Calls between kernels cost no Python.
+        "cpp_wrapper_build_separate": not ignore_cache,  # `PendingLibrary` builds the two files at once.
         "pattern_matcher": False,  # It would fuse attention and similar ops that were taken apart on purpose.
         "compile_threads": 1,
         "size_asserts": False,
@@ -80,16 +79,6 @@ def _without_fallback_warnings() -> Iterator[None]:
         yield
 
 
-class _PendingLibrary:
-    """Stands in for a library's entry point while the C++ compiler builds it on another thread."""
-
-    def __init__(self, **options: Any) -> None:
-        self.finish = codecache.CppWrapperCodeCache.load_pybinding_async(submit_fn=_builds.submit, **options)
-
-    def __call__(self, handles: Any) -> Any:
-        return self.finish()(handles)
-
-
 def require_compiler() -> None:
     """Raises at once if there is no C++ compiler. Inductor would notice only after most of its work."""
     cpp_builder.get_cpp_compiler()
@@ -123,7 +112,7 @@ def compile_graph(
         # With no cache, the build's folder is gone once Inductor returns, so the build cannot go on.
         contextlib.nullcontext()
         if ignore_cache
-        else replaced((codecache.CppWrapperCodeCache, "load_pybinding", _PendingLibrary)),
+        else replaced((codecache.CppWrapperCodeCache, "load_pybinding", PendingLibrary)),
         torch.autocast("cpu", enabled=False),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # AOTAutograd's cache would skip `keep`. Its wrapper is not needed: the graph mutates nothing.
@@ -139,7 +128,7 @@ def compile_graph(
     entry = kernel.__globals__["inductor_entry"]
 
     def library() -> Path | None:
-        loaded = entry.finish() if isinstance(entry, _PendingLibrary) else entry
+        loaded = entry.finish() if isinstance(entry, PendingLibrary) else entry
         return Path(loaded.__self__.__file__) if is_self_contained else None
 
     return kernel, library
