@@ -18,7 +18,8 @@ from funcgan._base.torch_patches import unrecorded
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 INSTRUCTIONS = _CAPABILITY if sys.platform == "linux" and _CAPABILITY in ("AVX2", "AVX512") else None
 WIDEST_VECTOR = 16  # In floats.
-# Inductor's driver is one long function that only calls kernels. Optimising it would take most of g++'s time.
+# Inductor's driver is one function that only calls kernels. Optimising a long one takes most of g++'s time.
+_MANY_BUFFERS = 250
 _DRIVER = (
     '__attribute__((cold, optimize("O0"))) void inductor_entry_impl(AtenTensorHandle*, AtenTensorHandle*);'
 )
@@ -131,7 +132,8 @@ def call(
 
         def codegen(self, wrapper: Any) -> None:
             written = vars(wrapper).setdefault("funcgan_sources", set())
-            for text in (*map(header, ("vectors", "matmul", "convolution")), _DRIVER, source):
+            driver = _DRIVER if len(V.graph.buffers) > _MANY_BUFFERS else ""
+            for text in (*map(header, ("vectors", "matmul", "convolution")), driver, source):
                 if text not in written:
                     wrapper.header.splice(text)
                     written.add(text)

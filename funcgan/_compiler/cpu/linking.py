@@ -8,6 +8,7 @@ from typing import Any
 from torch._inductor import codecache
 
 from funcgan._base.torch_patches import replaced
+from funcgan._compiler.cpu import small_buffers
 
 _builds = ThreadPoolExecutor(os.cpu_count())
 
@@ -29,6 +30,7 @@ class PendingLibrary:
 
     def __init__(self, **options: Any) -> None:
         options["needs_vec_isa"] = True  # The driver's file holds funcgan's own kernels too.
+        options["main_code"] = small_buffers.moved_to_stack(options["main_code"])
         with replaced((codecache, "_worker_compile_cpp", _side_by_side(codecache._worker_compile_cpp))):
             self.finish = codecache.CppWrapperCodeCache.load_pybinding_async(
                 submit_fn=_builds.submit, **options
