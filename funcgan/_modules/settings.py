@@ -22,6 +22,7 @@ _MACHINERY = frozenset(vars(nn.Module()))
 _STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _MAX_ITEMS, _MAX_DEPTH = 1024, 3  # Larger containers and arrays, and deeper ones, are not watched.
 _ABSENT = object()
+_hooks_of = operator.attrgetter(*HOOKS)
 
 Holder = dict[Any, Any] | list[Any]
 
@@ -135,7 +136,7 @@ class Settings:
         return taken
 
     def _hooks_now(self, *, copied: bool = False) -> list[tuple[Any, ...]]:
-        hooks = list(map(operator.attrgetter(*HOOKS), self._params.values()))
+        hooks = list(map(_hooks_of, self._params.values()))
         return [tuple(map(copy.copy, pair)) for pair in hooks] if copied else hooks
 
     def _remember(self) -> None:

@@ -1,7 +1,6 @@
 """The C++ kernels, compiled into a step, against torch in float64."""
 
 import itertools
-import math
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgan as fg
 from funcgan._compiler import backends
-from funcgan._compiler.cpu import cache, inline_products, kernels
+from funcgan._compiler.cpu import cache, kernels
 from funcgan._modules.derivatives.attention import DifferentiableAttention
 
 pytestmark = pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
@@ -110,8 +109,7 @@ def everything(operands):
 def test_products_and_convolutions_on_every_edge_and_stride_as_the_number_of_threads_changes(monkeypatch):
     entries, load = set(), cache._load
     monkeypatch.setattr(cache, "_load", lambda entry: entries.add(entry) or load(entry))
-    monkeypatch.setattr(inline_products, "_LARGEST", math.inf)
-    sizes = [(1, 2, 1), (7, 3, 17), (6, 16, 64), (13, 300, 33), (390, 70, 130), (2, 530, 49)]
+    sizes = [(1, 2, 1), (7, 3, 17), (6, 16, 64), (13, 300, 33), (390, 70, 130), (2, 530, 49), (262, 19, 257)]
     matrices = [(torch.randn(2, m + 1, k), torch.randn(2, k, 2 * n)) for m, k, n in sizes]
     operands = (
         [(a, a.mT.contiguous(), b, b.mT.contiguous()) for a, b in matrices],

@@ -3,15 +3,15 @@
 
 namespace funcgan {
 
-// exp(x) for x <= 0, as 2^n exp(r) with |r| <= log(2) / 2.
+// 2^x for x <= 0, as 2^n exp(r log(2)) with |r| <= 1/2.
 FUNCGAN_INLINE Vector decay(Vector x) {
     typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
-    Integers n = __builtin_convertvector(x * 1.44269504f - 0.5f, Integers);
-    Vector whole = __builtin_convertvector(n, Vector), sum = filled(1.0f / 5040);
-    Vector r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // The first part of log(2) is exact.
-#pragma GCC unroll 7
-    for (float factorial : {720, 120, 24, 6, 2, 1, 1}) sum = multiply_add(sum, r, filled(1 / factorial));
-    return x < -87.0f ? filled(0) : sum * (Vector)((n + 127) << 23);
+    Integers n = __builtin_convertvector(x - 0.5f, Integers);
+    Vector r = x - __builtin_convertvector(n, Vector), sum = filled(1.5403530e-4f);
+#pragma GCC unroll 6
+    for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f})
+        sum = multiply_add(sum, r, filled(term));  // The terms are log(2)^k / k!.
+    return x < -125.0f ? filled(0) : sum * (Vector)((n + 127) << 23);
 }
 
 struct Heads {  // A tensor of shape (batch, heads, length, width).
@@ -27,7 +27,8 @@ struct Attention {
 
 // One head's work. Its planes are (keys, queries), so that a sum over the keys runs down whole vectors.
 struct Head : Attention {
-    int64_t index, stride = (queries + LANES - 1) / LANES * LANES;
+    // An odd number of cache lines to a row, so that a column is spread over all the cache's sets.
+    int64_t index, stride = ((queries + 15) / 16 | 1) * 16;
 
     Matrix of(Heads x) const {
         return {x.data + index / heads * x.batch_stride + index % heads * x.head_stride, 0, x.row_stride,
@@ -62,15 +63,23 @@ struct Head : Attention {
     }
     __attribute__((hot, noinline, flatten)) void weights(Heads query, Heads key, float* p) const {
         pair(key, query, p);
-        for (int64_t column = 0; column < queries; column += LANES) {
-            Vector peak = load(p + column), sum = filled(0), factor = filled(scale);
-            down(column, [&](auto at) { peak = load(p + at) > peak ? load(p + at) : peak; });
-            down(column, [&](auto at) {
-                Vector weight = decay((load(p + at) - peak) * factor);
-                store(p + at, weight), sum += weight;
+        constexpr int PARTS = 16 / LANES;  // The columns of one cache line go down together.
+        for (int64_t column = 0; column < queries; column += 16) {
+            Vector peak[PARTS], sum[PARTS] = {}, factor = filled(scale * 1.44269504f);
+            auto each = [&](auto visit) {
+                down(column, [&](auto at) {
+#pragma GCC unroll 2
+                    for (int i = 0; i < PARTS; i++) visit(i, p + at + i * LANES);
+                });
+            };
+            for (int i = 0; i < PARTS; i++) peak[i] = load(p + column + i * LANES);
+            each([&](int i, float* at) { peak[i] = load(at) > peak[i] ? load(at) : peak[i]; });
+            each([&](int i, float* at) {
+                Vector weight = decay((load(at) - peak[i]) * factor);
+                store(at, weight), sum[i] += weight;
             });
-            sum = 1 / sum;
-            down(column, [&](auto at) { store(p + at, load(p + at) * sum); });
+            for (Vector& total : sum) total = 1 / total;
+            each([&](int i, float* at) { store(at, load(at) * sum[i]); });
         }
     }
 };
@@ -80,9 +89,10 @@ template <int COUNT, typename Task>
 FUNCGAN_INLINE void for_each_head(Attention a, Task task) {
     int64_t total = a.batch * a.heads, size = a.keys * Head{a}.stride + 16;
     for_each(a.threads, a.threads, [=](int64_t worker) __attribute__((hot, flatten)) {
-        std::vector<float> room(COUNT * size);
+        std::vector<float> room(COUNT * size + 16);
+        float* first = room.data() + -(uintptr_t(room.data()) / sizeof(float)) % 16;  // It starts a cache line.
         std::array<float*, COUNT> planes;
-        for (int i = 0; i < COUNT; i++) planes[i] = &room[i * size];
+        for (int i = 0; i < COUNT; i++) planes[i] = first + i * size;
         for (int64_t index = total * worker / a.threads; index < total * (worker + 1) / a.threads; index++)
             task(Head{a, index}, planes);
     });

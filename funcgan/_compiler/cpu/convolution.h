@@ -29,8 +29,6 @@ struct Pair {
     int64_t y, x;
 };
 
-using Scratch = std::unique_ptr<float[]>;
-
 FUNCGAN_INLINE void copy(const float* from, int64_t count, float* to) {
     for (; count > LANES; count -= LANES, from += LANES, to += LANES) store(to, load(from));
     store(to, load(from, count), count);

@@ -1,7 +1,7 @@
 """Teaches Inductor the ops of `convolution.h`: a 2-D convolution, its transpose and its weight gradient.
 
 These are GATHER, SCATTER and CORRELATE. Each takes two tensors, the result's shape, whether the weight is
-reversed, and `conv2d`'s settings. The wide side is the convolution's input, and the narrow side is its output.
+reversed, and `conv2d`'s settings. The wide side is the convolution's input, and the narrow side its output.
 
 Images have shape (N, C, H, W), and a weight has shape (narrow channels, a group's wide channels, H, W). A
 reversed weight has its first two axes swapped, and its last two flipped.

@@ -8,7 +8,16 @@ from torch import fx
 
 from funcgan._compiler.cpu import kernels
 from funcgan._compiler.cpu.convolution import CORRELATE, GATHER, SCATTER, suits_winograd
-from funcgan._compiler.passes.editing import aten, call, convolution_of, is_call, item, rewrite, value, with_bias
+from funcgan._compiler.passes.editing import (
+    aten,
+    call,
+    convolution_of,
+    is_call,
+    item,
+    rewrite,
+    value,
+    with_bias,
+)
 
 # Channels. The kernels vectorise over the narrow side's channels, or over a row of the wide side's window.
 # `convolution.py` defines the two sides.
@@ -43,7 +52,9 @@ def _rule(node: fx.Node) -> fx.Node | None:
         wide, narrow = (images, inputs) if transposed != reverse else (inputs, images)
         return item(call(CORRELATE, wide, narrow, *settings), 0)
     stored = weight.args[0] if is_call(weight, aten.clone.default) else weight  # Before `channels_last`.
-    return with_bias(item(call(GATHER if gathers != reverse else SCATTER, images, stored, *settings), 0), bias)
+    return with_bias(
+        item(call(GATHER if gathers != reverse else SCATTER, images, stored, *settings), 0), bias
+    )
 
 
 def run(module: fx.GraphModule) -> None:

@@ -9,10 +9,8 @@ from torch import fx
 from funcgan._compiler.cpu import kernels, matmul
 from funcgan._compiler.passes.editing import aten, call, is_call, rewrite, value
 
-# With AVX2 the kernel takes any product of up to this many multiplications. Of larger ones, MKL is faster at
-# those whose left operand is transposed, or whose right one is too large for the cache.
-_LARGEST = 1 << 22 if kernels.INSTRUCTIONS == "AVX2" else math.inf
-_FITS_CACHE = 1 << 18
+# With AVX2, MKL gets the products whose right operand has more elements than this, and so outgrows the cache.
+_LARGEST = 1 << 20 if kernels.INSTRUCTIONS == "AVX2" else math.inf
 
 
 def _rule(node: Any) -> fx.Node | None:
@@ -21,9 +19,8 @@ def _rule(node: Any) -> fx.Node | None:
     *bias, left, right = node.args
     if value(node).dtype != torch.float32 or not value(left).numel() or not value(right).numel():
         return None
-    rows, depth = value(left).shape[-2:]
-    weights = value(right).shape[-2:].numel()
-    if depth > 1 and rows * weights > _LARGEST and (value(left).stride(-1) != 1 or weights > _FITS_CACHE):
+    depth, columns = value(right).shape[-2:]
+    if depth > 1 and depth * columns > _LARGEST:
         return None
     result = call(aten.mul.Tensor if depth == 1 else matmul.OP, left, right)
     return call(aten.add.Tensor, result, *bias) if bias else result

@@ -31,7 +31,8 @@ class PendingLibrary:
     def __init__(self, **options: Any) -> None:
         options["needs_vec_isa"] = True  # The driver's file holds funcgan's own kernels too.
         options["main_code"] = small_buffers.moved_to_stack(options["main_code"])
-        with replaced((codecache, "_worker_compile_cpp", _side_by_side(codecache._worker_compile_cpp))):
+        build = _side_by_side(codecache._worker_compile_cpp)  # noqa: SLF001
+        with replaced((codecache, "_worker_compile_cpp", build)):
             self.finish = codecache.CppWrapperCodeCache.load_pybinding_async(
                 submit_fn=_builds.submit, **options
             )

@@ -6,6 +6,7 @@ namespace funcgan {
 constexpr int64_t PANEL = TILE_VECTORS * LANES, DEPTH = 256, STRIP = 384;
 
 using Offsets = std::vector<int64_t>;
+using Scratch = std::unique_ptr<float[]>;
 
 struct Left {  // Element (i, k) is data[rows[i] + depths[k]].
     const float* data;
@@ -110,17 +111,34 @@ FUNCGAN_CALLED void product(Left a, Matrix b, Result c, int64_t rows, int64_t co
     });
 }
 
+// Copies a transposed A so that each tile's six rows lie together. Its own long strides would make a tile's
+// elements evict one another from the cache.
+FUNCGAN_CALLED Scratch by_tile(Matrix a, int64_t rows, int64_t depth, int threads) {
+    Scratch copy(new float[(rows + 5) * depth]);
+    for_each((depth + 7) / 8, threads, [&, to = copy.get()](int64_t band) {
+        for (int64_t row = 0; row < rows; row += 6)
+            for (int64_t k = band * 8; k < std::min(depth, band * 8 + 8); k++)
+                if (row + 6 <= rows) __builtin_memcpy(to + row * depth + k * 6, a.at(row, k), 6 * sizeof(float));
+                else std::copy_n(a.at(row, k), rows - row, to + row * depth + k * 6);
+    });
+    return copy;
+}
+
 // Operands of any strides. The result is contiguous, unless `c_stride` gives the step between its rows.
 FUNCGAN_CALLED void matmul(Matrix a, Matrix b, float* c, int64_t batches, int64_t rows, int64_t columns,
                            int64_t depth, int threads, int64_t c_stride = 0, bool add = false) {
     static thread_local Offsets tables;  // Allocating them would be felt in a small product.
     if (int64_t(tables.size()) < 2 * rows + depth) tables.resize(2 * rows + depth);
     int64_t *a_rows = tables.data(), *c_rows = a_rows + rows, *a_depths = c_rows + rows;
-    for (int64_t i = 0; i < rows; i++) a_rows[i] = i * a.row_stride, c_rows[i] = i * std::max(c_stride, columns);
-    for (int64_t k = 0; k < depth; k++) a_depths[k] = k * a.column_stride;
+    bool copies = a.row_stride == 1 && a.column_stride >= 256 && columns >= 256;  // Then the copy pays.
+    for (int64_t i = 0; i < rows; i++) a_rows[i] = copies ? i / 6 * 6 * depth + i % 6 : i * a.row_stride;
+    for (int64_t i = 0; i < rows; i++) c_rows[i] = i * std::max(c_stride, columns);
+    for (int64_t k = 0; k < depth; k++) a_depths[k] = k * (copies ? 6 : a.column_stride);
     bool by_batch = batches >= threads && batches * rows * columns * depth > (1 << 20);
     for_each(batches, by_batch ? threads : 1, [&](int64_t batch) {
-        product({a.data + batch * a.batch_stride, a_rows, a_depths},
+        Matrix own{a.data + batch * a.batch_stride, 0, a.row_stride, a.column_stride};
+        Scratch copy = copies ? by_tile(own, rows, depth, by_batch ? 1 : threads) : nullptr;
+        product({copies ? copy.get() : own.data, a_rows, a_depths},
                 {b.data + batch * b.batch_stride, 0, b.row_stride, b.column_stride},
                 {c + batch * rows * columns, c_rows, add}, rows, columns, depth,
                 by_batch ? 1 : threads);
