@@ -86,7 +86,8 @@ def run(
         {name: route.cycle for name, route in (others | ours).items()}, device, rounds
     )
     result["cycle"] = {name: measure.summary(own, times[LOOP]) for name, own in times.items()}
-    result["in_products"] = measure.share_in_products(others[LOOP].cycle) if device.type == "cpu" else None
+    for name, route in (("in_products", others[LOOP]), ("eager_in_products", ours[EAGER])):
+        result[name] = measure.share_in_products(route.cycle) if device.type == "cpu" else None
     if phases and workload.method != "hinge":
         result["phases"] = main.phases_beside(others[LOOP])
 
@@ -121,6 +122,7 @@ def report(results: list[dict[str, Any]]) -> None:
     costs = (
         "workload",
         "in_products",
+        "eager_in_products",
         "channels_last",
         "compile_seconds",
         "break_even_step",

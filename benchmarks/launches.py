@@ -17,7 +17,7 @@ from funcgan._compiler.graph import Signature
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from cuda_rehearsal import rehearse
 
-CASES = {"mlp-small": "fp32", "dcgan-64": "bf16"}
+CASES = {"mlp-small": "fp32", "dcgan-64": "bf16", "unet": "bf16", "dit-64": "bf16", "dit-64-r1": "bf16"}
 _FREE = re.compile("empty|_unsafe_view|profiler|_local_scalar|lift_fresh|squeeze_|::t_")
 
 
@@ -37,11 +37,13 @@ def main(only: Annotated[list[str] | None, typer.Argument(help=f"From: {', '.joi
     for name in only or CASES:
         ours = Funcgan(WORKLOADS[name], measure.CPU, precision=CASES[name])
         theirs = ByHand(WORKLOADS[name], measure.CPU, precision=CASES[name])
-        for phase, update in theirs.loop.phases().items():
+        graphs = rehearse.graphs(ours.game)
+        updates = theirs.loop.phases() if len(graphs) > 1 else dict.fromkeys(graphs, theirs.loop.step)
+        for phase, update in updates.items():
             update(theirs.real[:4])  # The optimiser makes its moments.
             with Operations() as loop:
                 update(theirs.real[:4])
-            stage, arguments = rehearse.stages(ours.game)[phase], (ours.state, ours.real, torch.tensor(0))
+            stage, arguments = graphs[phase], (ours.state, ours.real, torch.tensor(0))
             built = rehearse.Rehearsal(stage, *arguments, signature=Signature(updates=True), assemble=False)
             counts = {"funcgan": built.wrapper.launches, "loop": loop.count}
             rows.append({"workload": f"{name}, {CASES[name]}", "phase": phase, **counts})

@@ -288,19 +288,28 @@ def holds(module, inputs, expected, names=ALL):
     return module
 
 
-def r1_graph(shape, layers):
-    critic = nn.Sequential(*layers, nn.LazyLinear(1)).double()
-    real = torch.randn(3, *shape, dtype=torch.float64)
+def r1_graph(shape, layers, bf16=False):
+    real = torch.randn(3, *shape, dtype=torch.float32 if bf16 else torch.float64)
+    critic = nn.Sequential(*layers, nn.LazyLinear(1)).to(real.dtype)
     critic(real)
     params = dict(critic.named_parameters())
 
     def gradients(real, *weights):
         held = {name: weight.detach().requires_grad_() for name, weight in zip(params, weights, strict=True)}
-        score = functools.partial(torch.func.functional_call, critic, held)
+
+        @torch.autocast("cpu", enabled=bf16, cache_enabled=False)
+        def score(x):
+            return torch.func.functional_call(critic, held, x).to(x.dtype)
+
         loss = F.softplus(-score(real)).mean() + F.softplus(score(real.cos())).mean()
         return list(torch.autograd.grad(loss + fg.penalties.r1(score, real), list(held.values())))
 
     return graph_of(gradients, [real, *(param.detach() for param in params.values())])
+
+
+def kernels_run(module):
+    nodes = module.graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+    return sum(user.args[1] < 2 for node in nodes for user in node.users)
 
 
 class Parallel(nn.Sequential):
@@ -324,15 +333,25 @@ class AcrossSamples(nn.Module):
     ),
 )
 def test_r1s_pass_is_reused_as_far_as_the_critic_is_linear_in_each_sample(middle, saved):
-    def kernels_run(module):
-        nodes = module.graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
-        return sum(user.args[1] < 2 for node in nodes for user in node.users)
-
     layers = [nn.Conv2d(2, 4, 3), *middle(), nn.Conv2d(4, 4, 3, 2), nn.LeakyReLU(), nn.Flatten()]
     module, *case = r1_graph((2, 7, 7), layers)
     before = kernels_run(holds(module, *case, ALL[: ALL.index("reuse_gradients")]))
     assert before - kernels_run(holds(module, *case, ["reuse_gradients"])) == saved
     holds(module, *case)
+
+
+def test_in_bf16_each_weight_is_cast_once_and_r1_saves_as_much_as_in_fp32():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 4, 3), nn.LeakyReLU(), nn.Conv2d(4, 4, 3, 2), nn.LeakyReLU(), nn.Flatten()]
+    module, inputs, expected = r1_graph((2, 7, 7), layers, bf16=True)
+    run(ALL[: ALL.index("reuse_gradients")], module)
+    before = kernels_run(module)
+    run(["reuse_gradients"], module)
+    assert before - kernels_run(module) == 3
+    for weight in module.graph.find_nodes(op="placeholder")[1:]:
+        assert [user.target for user in weight.users] == [aten._to_copy.default]
+    for found, plain in zip(module(*inputs), expected, strict=True):
+        assert found.dtype == torch.float32 and (found - plain).norm() < 0.02 * plain.norm()
 
 
 def spectrum(x):

@@ -18,9 +18,9 @@ from funcgan._compiler.passes.editing import (
     alike,
     aten,
     call,
+    convolution_gradient_of,
     convolution_of,
     is_call,
-    item,
     reshaped,
     rewrite,
     value,
@@ -104,9 +104,15 @@ def _terms(node: Any) -> list[Any]:
     return [node]
 
 
+def _before_cast(term: Any) -> Any:
+    """Under autocast, each term of a weight's gradient is cast to the weight's dtype."""
+    return term.args[0] if is_call(term, aten._to_copy.default) and len(term.users) == 1 else term
+
+
 def _join_weight_gradients(scaled: dict[fx.Node, _Scaled], node: fx.Node) -> fx.Node | None:
     terms = _terms(node)
-    found = {x: conv for x in terms if len(x.users) == 1 and (conv := convolution_of(x)) and conv.wanted == 1}
+    alone = {term: convolution_of(x) for term in terms if len((x := _before_cast(term)).users) == 1}
+    found = {term: conv for term, conv in alone.items() if conv and conv.wanted == 1}
     for first, one in found.items():
         base, factors = scaled.get(one.images, (None, None))
         for second, other in found.items():
@@ -117,10 +123,14 @@ def _join_weight_gradients(scaled: dict[fx.Node, _Scaled], node: fx.Node) -> fx.
                 and alike(one.inputs, other.inputs)
             ):
                 inputs = call(aten.add.Tensor, _times(one.inputs, factors), other.inputs)
-                backward = call(second.args[0].target, base, inputs, *second.args[0].args[2:])
+                gradient = convolution_gradient_of(_before_cast(second))
+                assert gradient is not None
+                joined = gradient._replace(inputs=inputs).alone()
+                if not alike(joined, node):
+                    joined = call(aten._to_copy.default, joined, dtype=value(node).dtype)
                 terms.remove(first)
                 terms.remove(second)
-                return functools.reduce(functools.partial(call, aten.add.Tensor), terms, item(backward, 1))
+                return functools.reduce(functools.partial(call, aten.add.Tensor), terms, joined)
     return None
 
 
