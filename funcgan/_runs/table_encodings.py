@@ -17,19 +17,23 @@ from funcgan._engine.state import State
 from funcgan.data import Records
 from funcgan.data._legacy import encoded_as
 from funcgan.errors import InputError
-from funcgan.recipes._tabular import BUILT
+from funcgan.recipes._table_game import BUILT, TableGame
 
 if TYPE_CHECKING:
     from funcgan._runs.checkpoints import Checkpoint
 
 
-@contextlib.contextmanager
-def as_in(stored: Iterable[Mapping[str, Tensor]], game: Game) -> Iterator[None]:
+def as_in(stored: Iterable[Mapping[str, Tensor]], game: Game) -> contextlib.AbstractContextManager[None]:
     """Switches `game` and its table to the stored encoding, and back again if the block raises.
 
     `stored` has the tensors of each checkpoint or file of weights.
     """
-    versions = {v for x in stored if (v := _version_of(x, BUILT[game][0]))} if game in BUILT else set()
+    return _switched(stored, BUILT[game][0]) if game in BUILT else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _switched(stored: Iterable[Mapping[str, Tensor]], records: Records) -> Iterator[None]:
+    versions = {version for tensors in stored if (version := _version_of(tensors, records))}
     if len(versions) > 1:
         raise InputError(
             "Some of these checkpoints encode their table as funcgan 0.1.0 did, and others do not. "
@@ -38,9 +42,11 @@ def as_in(stored: Iterable[Mapping[str, Tensor]], game: Game) -> Iterator[None]:
     if not versions:
         yield
         return
-    records = BUILT[game][0]
     with encoded_as(versions.pop(), [records]), _rebuilt(records):
         yield
+
+
+TableGame.switched = _switched
 
 
 def state_for(checkpoint: "Checkpoint | None", like: State, game: Game | None = None) -> State:

@@ -1,10 +1,9 @@
 """New rows of a table: a relativistic GAN with R1 and R2 (Huang et al., 2024) on hard Gumbel choices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Unpack
-from weakref import WeakKeyDictionary
 
 import torch
 from einops import rearrange
@@ -28,10 +27,8 @@ from funcgan.data import Columns, Records
 from funcgan.errors import InputError
 from funcgan.jacobians import scores_and_gradients
 from funcgan.recipes._options import GameOptions, Term, check_names
+from funcgan.recipes._table_game import BUILT, FitsOldWeights, TableGame
 from funcgan.recipes._terms import Terms
-
-# Each game's table, and how to build the game again for a checkpoint that has the table's other encoding.
-BUILT: WeakKeyDictionary[Game, tuple[Records, Callable[[], Game]]] = WeakKeyDictionary()
 
 
 def tabular(
@@ -71,15 +68,18 @@ def tabular(
         checks.within(name, value)
     records.find_rules()
 
+    def new_generator() -> nets.MLPGenerator:
+        return nets.MLPGenerator(records.shape, records.columns.latent_size, width=width, tanh=False)
+
     def build() -> Game:
         columns, extra = records.columns, Terms(terms)
         # As a variable, the version is in every state and checkpoint. Those of the first encoding have none.
         version = {"encoding_version": records.encoding_version} if records.encoding_version > 1 else {}
         adam = optim.adam(schedules.cosine(lr, lr / 10, steps), (0.0, 0.99))
-        generator = nets.MLPGenerator(records.shape, columns.latent_size, width=width, tanh=False).to(device)
-        generator.register_load_state_dict_pre_hook(_check_encoding)
+        generator = new_generator().to(device)
+        generator.register_load_state_dict_pre_hook(FitsOldWeights(records, new_generator))
         critic = nets.MLPCritic(records.shape, width=width).to(device)
-        return Game(
+        return TableGame(
             nets=extra.with_nets({"generator": generator, "critic": critic}),
             players={name: Player(name, adam) for name in ("generator", "critic")},
             phases=[Phase("both", partial(_losses, columns, extra), ("generator", "critic"))],
@@ -98,19 +98,6 @@ def tabular(
     game = build()
     BUILT[game] = records, build_again
     return game
-
-
-def _check_encoding(
-    generator: nets.MLPGenerator, weights: dict[str, Tensor], prefix: str, *_: object
-) -> None:
-    """A state dict goes straight into a module, so it cannot make the game switch as a checkpoint does."""
-    first, size = weights.get(f"{prefix}layers.0.weight"), generator.latent_size
-    if size % 2 and first is not None and first.shape[1:] == (size - 1,):
-        raise InputError(
-            "These weights learned the table as funcgan 0.1.0 encoded it, and this generator is for the "
-            "encoding with rules. Load them with funcgan.init_from, or read the table with "
-            "funcgan.data.LegacyRecords."
-        )
 
 
 def _losses(columns: Columns, terms: Terms, ctx: Context, real: Tensor) -> dict[str, Tensor]:

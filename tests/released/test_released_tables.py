@@ -137,16 +137,32 @@ def test_a_table_that_only_the_release_accepts_names_the_fix():
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_a_state_dict_of_the_recipe_switches_the_game_or_is_refused_with_the_fix(name):
+@pytest.mark.parametrize(
+    "load",
+    [
+        tables.with_state_dict,
+        lambda game, file: game.module(game.init(weights={"generator": torch.load(file)}), "generator"),
+        lambda game, file: game.module(fg.init_from(game, file, nets=["generator"]), "generator"),
+    ],
+)
+def test_a_state_dict_of_the_recipe_switches_the_game_however_it_is_loaded(name, load):
     (records, game), file = built(TABLES[name]()), STORED / name / "recipe.pt"
-    with pytest.raises(InputError, match=r"init_from.*LegacyRecords"):
-        tables.with_state_dict(game, file)
     with switching():
-        generator = game.module(fg.init_from(game, file, nets=["generator"]), "generator")
+        generator = load(game, file)
     assert_as_released(tables.spelled(records.columns.sample(generator, 20)), f"{name} recipe")
-    records = fg.data.LegacyRecords(TABLES[name]())
-    generator = tables.with_state_dict(fg.recipes.tabular(records, width=2), file)
-    assert_as_released(tables.spelled(records.columns.sample(generator, 20)), f"{name} recipe")
+    assert trained(records, game, game.init(weights={"generator": generator}), 1).step == 1
+
+
+def test_a_pickled_generator_holds_no_rows_and_a_resized_one_keeps_its_parameters():
+    records, game = built(tables.with_rules())
+    generator = game.module(game.init(), "generator")
+    parameters, pickled = list(generator.parameters()), pickle.dumps(generator)
+    assert b"Records" not in pickled
+    pickle.loads(pickled).load_state_dict(generator.state_dict())
+    with switching():
+        generator.load_state_dict(torch.load(STORED / "with_rules" / "recipe.pt"))
+    assert all(new is old for new, old in zip(generator.parameters(), parameters, strict=True))
+    assert generator.latent_size == records.columns.latent_size
 
 
 def test_a_generator_of_one_encoding_cannot_make_rows_in_the_other_though_the_widths_match():
