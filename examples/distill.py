@@ -26,7 +26,8 @@ class Defaults(NamedTuple):
 
 
 SMALL, PRETRAINED, ADAPTERS = (
-    Defaults(6e-4, 2e-3, 0.5, 1, (0.2, 0.98)),  # At lower noise, its score leaves speckles in the samples.
+    # At twice this rate, some students saturate for good. The teacher's score is poor at lower noise.
+    Defaults(3e-4, 2e-3, 2.0, 1, (0.5, 0.98)),
     Defaults(1e-5, 1e-4, 1e-3, 5, (0.02, 0.98)),
     Defaults(1e-4, 1e-4, 1e-3, 5, (0.02, 0.98)),
 )
@@ -96,7 +97,7 @@ def main(
         tuple[float, float] | None, Option(help="The range of noise levels at which samples are compared.")
     ] = None,
     r1: Annotated[Literal["exact", "approximate", "none"], Option(help="The heads' penalty.")] = "exact",
-    gamma: Annotated[float, Option(help="Twice the penalty's weight.")] = 0.1,
+    gamma: Annotated[float, Option(help="Twice the penalty's weight.")] = 0.02,
     conditional: Annotated[bool, Option(help="Give the nets the data's labels.")] = False,
     guidance: Annotated[float | None, Option(help="For dmd2, the scale of the teacher's guidance.")] = None,
     lr: Annotated[float | None, Option(help="Adam's rate. The default depends on the teacher.")] = None,
