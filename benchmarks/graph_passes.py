@@ -24,7 +24,6 @@ SHOWN_ON = {
     "flat_convolutions": "vocoder",
     "split_channels": "translator",
     "plain_variance": "translator",
-    "pointwise_convolutions": "grouped",
     "thin_convolutions": "dcgan",
     "channels_last": "grouped",
     "sigmoid_gelu": "dit-64",
@@ -35,6 +34,8 @@ SHOWN_ON = {
     "hoist": "mlp-784",
     "inline_updates": "vocoder",
 }
+# A pass that only matters where another does not apply is timed without that one.
+WITHOUT = {"hoist": ("inline_updates",)}
 MODES = {"compiled": "require", "traced": "trace"}
 
 
@@ -61,7 +62,8 @@ def main(
         row = {"pass": name, "on": SHOWN_ON[name]}
         for column, mode in MODES.items():
             if mode == "require" or name not in map(passes.name_of, direct_passes.PASSES):
-                whole, lacking = prepared(SHOWN_ON[name], mode), prepared(SHOWN_ON[name], mode, name)
+                usual = (SHOWN_ON[name], mode, *WITHOUT.get(name, ()))
+                whole, lacking = prepared(*usual), prepared(*usual, name)
                 times = measure.interleaved({"with": whole, "without": lacking}, rounds=rounds)
                 row[column] = "{speedup:.2f} ± {speedup_spread:.2f}".format(
                     **measure.summary(*times.values())

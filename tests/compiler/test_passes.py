@@ -138,10 +138,6 @@ def checkpointed():
     return (2, 4, 4), [Checkpointed(nn.Conv2d(2, 3, 3), nn.Tanh()), nn.Flatten()]
 
 
-def pointwise():
-    return (3, 4, 4), [nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Flatten()]
-
-
 @functools.cache
 def _traced(architecture):
     return penalty_graph(*architecture())
@@ -193,7 +189,6 @@ def test_they_keep_the_gradients_of_random_architectures(architecture):
         ("share", mlp_like, [aten.addmm.default], -3),
         ("merge_products", mlp_like, [aten.mm.default], -4),
         ("weight_gradients", dcgan_like, [aten.convolution.default], -2),
-        ("pointwise_convolutions", pointwise, [aten.convolution.default], -4),
         ("thin_convolutions", dcgan_like, [aten.mm.default], +1),
     ],
 )
