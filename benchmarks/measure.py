@@ -76,10 +76,11 @@ def summary(times: Sequence[float], baseline: Sequence[float]) -> dict[str, floa
 def share_in_products(task: Task) -> float:
     """The share of a CPU task's time that matrix products, convolutions and fused attention take.
 
-    Fusing the other ops cannot shorten that part.
+    Fusing the other ops cannot shorten that part. The two times come from different runs, so the share is an
+    estimate.
     """
     plain = min(seconds(task) for _ in range(3))
-    return min(_seconds_in_products(task) for _ in range(3)) / plain
+    return min(plain, *(_seconds_in_products(task) for _ in range(3))) / plain
 
 
 def _seconds_in_products(task: Task) -> float:
