@@ -11,7 +11,7 @@ from funcgan.errors import InputError
 from funcgan.nets._parts import check_batch, check_counts, check_labels, checked_shape
 from funcgan.nets._spec import recorded
 
-_FREQUENCIES = 8
+_FREQUENCIES, _LEAK = 8, 0.03
 
 
 class _Block(nn.Module):
@@ -40,10 +40,14 @@ def _bounded(flow: Tensor, noisy: Tensor, level: Tensor) -> Tensor:
     """Softly limits the flow to those of a clean pixel in [-1, 1].
 
     For a plain background the layers then need only overshoot, which they learn several times sooner.
+
+    At a level of 1, where a distilled student works, a little of the gradient passes straight through. One
+    bad update can saturate every pixel, and with no gradient the student would then never recover.
     """
     level = level.clamp_min(1e-3)
     below, above = (noisy - 1) / level - flow, flow - (noisy + 1) / level
-    return flow + F.softplus(below, beta=3) - F.softplus(above, beta=3)
+    leak = _LEAK * (level == 1) * (flow - flow.detach())
+    return flow + F.softplus(below, beta=3) - F.softplus(above, beta=3) + leak
 
 
 class Denoiser(nn.Module):
