@@ -71,12 +71,12 @@ def test_the_denoiser_estimates_pixels_within_their_range():
         torch.testing.assert_close(clean[1:], torch.full_like(clean[1:], pixel), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("level", "recovers"), [(1.0, True), (0.9, False)])
-def test_a_saturated_student_has_a_gradient_to_recover_by_and_a_teacher_has_its_true_one(level, recovers):
-    net = fg.nets.Denoiser((1, 8, 8), width=2)
-    net.pixels.bias.data[0] = 1e3
-    NoiseSchedule().denoise(net, torch.randn(4, 1, 8, 8), torch.full((4,), level)).mean().backward()
-    assert net.pixels.bias.grad[0].item() == pytest.approx(-0.03 / 1.15 * recovers, abs=1e-6)
+@pytest.mark.parametrize(("level", "other", "leak"), [(1.0, 1e3, 0.03), (0.9, 1e3, 0), (1.0, 0.0, 0)])
+def test_only_a_student_whose_every_pixel_is_saturated_gets_a_gradient_to_recover_by(level, other, leak):
+    net = fg.nets.Denoiser((2, 8, 8), width=2)
+    net.pixels.bias.data[:2] = torch.tensor([1e3, other])
+    NoiseSchedule().denoise(net, torch.randn(4, 2, 8, 8), torch.full((4,), level))[:, 0].mean().backward()
+    assert net.pixels.bias.grad[0].item() == pytest.approx(-leak / 1.15, abs=1e-6)
 
 
 def test_bad_input_is_a_message(tmp_path, monkeypatch):

@@ -41,12 +41,13 @@ def _bounded(flow: Tensor, noisy: Tensor, level: Tensor) -> Tensor:
 
     For a plain background the layers then need only overshoot, which they learn several times sooner.
 
-    At a level of 1, where a distilled student works, a little of the gradient passes straight through. One
-    bad update can saturate every pixel, and with no gradient the student would then never recover.
+    One bad update can saturate every pixel of a distilled student, which would then have no gradient to
+    recover by. So for such a sample, at a level of 1, a little of the gradient passes straight through.
     """
     level = level.clamp_min(1e-3)
     below, above = (noisy - 1) / level - flow, flow - (noisy + 1) / level
-    leak = _LEAK * (level == 1) * (flow - flow.detach())
+    is_stuck = (level == 1) & (torch.maximum(below, above).amin((1, 2, 3), keepdim=True) > 0)
+    leak = _LEAK * is_stuck * (flow - flow.detach())
     return flow + F.softplus(below, beta=3) - F.softplus(above, beta=3) + leak
 
 
