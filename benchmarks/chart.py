@@ -19,7 +19,7 @@ def main(
     results: Path = Path("runs/benchmarks/compiled_vs_eager.json"), out: Path = Path("speed.png")
 ) -> None:
     rows = json.loads(results.read_text())[0]["results"]
-    figure = Figure(figsize=(7.5, 8), layout="constrained")
+    figure = Figure(figsize=(7.5, 1 + 0.6 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xlabel="Speed-up of a whole cycle over the hand-written loop")
     for index, (route, (label, colour)) in enumerate(ROUTES.items()):
         values = [row["cycle"].get(route, {}).get("speedup", np.nan) for row in rows]
