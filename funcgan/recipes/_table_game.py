@@ -53,5 +53,5 @@ class FitsOldWeights:
             resized = self._make()
         for own, new in zip(generator.modules(), resized.modules(), strict=True):
             vars(own).update({name: x for name, x in vars(new).items() if name not in _MACHINERY})
-        for own, new in zip(generator.parameters(), resized.parameters(), strict=True):
-            own.data = new.data.to(own)  # An optimiser may hold these parameters already.
+        for param, blank in zip(generator.parameters(), resized.parameters(), strict=True):
+            param.data = blank.data.to(param)  # An optimiser may hold these parameters already.
