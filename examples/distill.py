@@ -26,7 +26,7 @@ class Defaults(NamedTuple):
 
 
 SMALL, PRETRAINED, ADAPTERS = (
-    # At twice this rate, some students saturate for good. The teacher's score is poor at lower noise.
+    # A higher rate saturates the student more often. The teacher's score is poor at lower noise.
     Defaults(3e-4, 2e-3, 2.0, 1, (0.5, 0.98)),
     Defaults(1e-5, 1e-4, 1e-3, 5, (0.02, 0.98)),
     Defaults(1e-4, 1e-4, 1e-3, 5, (0.02, 0.98)),

@@ -153,6 +153,13 @@ def test_a_state_dict_of_the_recipe_switches_the_game_however_it_is_loaded(name,
     assert trained(records, game, game.init(weights={"generator": generator}), 1).step == 1
 
 
+@pytest.mark.parametrize("name", TABLES)
+def test_legacy_records_take_a_state_dict_of_the_recipe(name):
+    records = fg.data.LegacyRecords(TABLES[name]())
+    generator = tables.with_state_dict(fg.recipes.tabular(records, width=2), STORED / name / "recipe.pt")
+    assert_as_released(tables.spelled(records.columns.sample(generator, 20)), f"{name} recipe")
+
+
 def test_a_pickled_generator_holds_no_rows_and_a_resized_one_keeps_its_parameters():
     records, game = built(tables.with_rules())
     generator = game.module(game.init(), "generator")
