@@ -1,6 +1,8 @@
 """The C++ kernels, compiled into a step, against torch in float64."""
 
 import itertools
+import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgan as fg
 from funcgan._compiler import backends
-from funcgan._compiler.cpu import cache, kernels
+from funcgan._compiler.cpu import cache, inline_products, kernels
 from funcgan._modules.derivatives.attention import DifferentiableAttention
 
 pytestmark = pytest.mark.skipif(not kernels.INSTRUCTIONS, reason="needs AVX2 on Linux")
@@ -101,8 +103,24 @@ def everything(operands):
     ]
 
 
+@pytest.fixture(params=["native", "emulated AVX-512"])
+def instructions(request, monkeypatch):
+    """Vectors of 16 floats change every kernel's tiles and edges, so a processor with AVX2 tests them too."""
+    if request.param == "native":
+        return
+    if kernels.INSTRUCTIONS != "AVX2":
+        pytest.skip("this processor has AVX-512")
+    header, digest = kernels.header, cache.digest
+    emulation = Path(__file__).with_name("emulated_avx512.h").read_text()
+    vectors = f"{emulation}{header('vectors')}static_assert(funcgan::LANES == 16);\n"
+    monkeypatch.setattr(kernels, "header", lambda name: vectors if name == "vectors" else header(name))
+    monkeypatch.setattr(cache, "digest", lambda pattern: digest(pattern) + emulation)
+    monkeypatch.setattr(inline_products, "_LARGEST", math.inf)
+
+
 @pytest.mark.slow
 @pytest.mark.private_api
+@pytest.mark.usefixtures("instructions")
 @pytest.mark.skipif(
     not torch.__version__.startswith(backends.DIRECT_ENTRY), reason="this torch does not use these kernels"
 )
