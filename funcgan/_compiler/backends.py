@@ -68,6 +68,7 @@ def direct(graph: Graph, announce: Callable[[], None], wait: bool = True) -> tup
 
     lower = functools.partial(graph.lower, (*PASSES["cpu"], *direct_passes.PASSES))
 
+    @garbage_collection.paused()  # Inductor makes millions of objects, which each collection would visit.
     def build(ignore_cache: bool) -> cache.Finish:
         from funcgan._compiler.cpu import inductor  # Importing Inductor takes seconds.
 

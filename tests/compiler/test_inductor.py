@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 
 import funcgan as fg
 from funcgan._compiler import backends
-from funcgan._compiler.cpu import inductor
+from funcgan._compiler.cpu import cache, inductor, small_buffers
 from funcgan.errors import FuncganWarning
 
 
@@ -158,3 +159,25 @@ def test_without_torchs_tracer_it_runs_eagerly(monkeypatch):
     monkeypatch.setitem(sys.modules, "funcgan._compiler.building", None)
     with pytest.warns(FuncganWarning, match="runs eagerly"):
         assert fg.jit(torch.neg)(torch.ones(())) == -1
+
+
+@pytest.mark.slow
+@pytest.mark.private_api
+@pytest.mark.skipif(not torch.__version__.startswith(backends.DIRECT_ENTRY), reason="not entered directly")
+def test_the_shortcuts_through_inductor_still_apply_to_this_torch(monkeypatch):
+    """If torch changed under either of them, a step would stay right, and only be slower."""
+    from torch._functorch import aot_autograd
+
+    analysed, drivers, tag = [], [], uuid.uuid4().hex
+    analyse, move = aot_autograd.run_functionalized_fw_and_collect_metadata, small_buffers.moved_to_stack
+    monkeypatch.setattr(cache, "digest", lambda _: tag)  # No cache has this graph.
+    monkeypatch.setattr(small_buffers, "moved_to_stack", lambda x: drivers.append(move(x)) or drivers[-1])
+    monkeypatch.setattr(
+        aot_autograd,
+        "run_functionalized_fw_and_collect_metadata",
+        lambda function, **options: analysed.append(function.__module__) or analyse(function, **options),
+    )
+    x = torch.linspace(-1, 1, 12).view(3, 4)
+    found = fg.jit(lambda x: x / x.exp().sum(), compile="require")(x)
+    torch.testing.assert_close(found, x / x.exp().sum())
+    assert analysed.count(inductor.__name__) == 1 and "OnStack buf" in drivers[0]

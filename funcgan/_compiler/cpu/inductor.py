@@ -14,12 +14,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._functorch import aot_autograd
 from torch._functorch import config as autograd_config
 from torch._inductor import codecache, compile_fx, config, cpp_builder
 from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 
 from funcgan._base.torch_patches import replaced
-from funcgan._compiler import garbage_collection
 from funcgan._compiler.cpu import (
     cache,
     convolution,
@@ -70,6 +70,22 @@ def _one_table_of_dtypes() -> contextlib.AbstractContextManager[None]:
     return replaced((DtypePropagationOpsHandler, "__init__", lambda _: None))
 
 
+def _without_trial_run(module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+    """AOTAutograd runs a graph once just to learn which inputs it writes to, and which results are views.
+
+    A lowered graph writes to no input and clones each result, so any new tensors give the same answer.
+    """
+    analyse = aot_autograd.run_functionalized_fw_and_collect_metadata
+    results: Any = module.graph.output_node().args[0]
+
+    def on_a_stand_in(function: Callable[..., Any], **options: Any) -> Any:
+        # Inductor's own patterns, and other threads' graphs, come through here too.
+        is_ours = any(cell.cell_contents is module for cell in getattr(function, "__closure__", None) or ())
+        return analyse((lambda *_: [torch.empty(1) for _ in results]) if is_ours else function, **options)
+
+    return replaced((aot_autograd, "run_functionalized_fw_and_collect_metadata", on_a_stand_in))
+
+
 @contextlib.contextmanager
 def _without_fallback_warnings() -> Iterator[None]:
     """Silences Inductor's remarks on the ops that it leaves to torch. No user can act on them."""
@@ -105,10 +121,10 @@ def compile_graph(
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        garbage_collection.paused(),  # Collections and sympy would take nearly half of Inductor's time.
         _fast_sympy(),
         _one_table_of_dtypes(),
         _without_fallback_warnings(),
+        _without_trial_run(module),
         # With no cache, the build's folder is gone once Inductor returns, so the build cannot go on.
         contextlib.nullcontext()
         if ignore_cache

@@ -14,7 +14,7 @@ _NUMBERS = re.compile(r"static constexpr int64_t \*?(int_array_\d+)(?:\[\])? *=(
 _ALLOCATION = re.compile(
     r"AtenTensorHandle (?P<name>buf\d+)_handle;\s+AOTI_TORCH_ERROR_CODE_CHECK\(aoti_torch_empty_strided\("
     r"\d+, (?P<sizes>\w+), (?P<strides>\w+), cached_torch_dtype_(?P<dtype>\w+), "
-    r"cached_torch_device_type_cpu, 0, &\1_handle\)\);\s+RAIIAtenTensorHandle \1\(\1_handle\);"
+    r"cached_torch_device_type_cpu,\s+0, &\1_handle\)\);\s+RAIIAtenTensorHandle \1\(\1_handle\);"
 )
 _REUSE = re.compile(
     r"auto (?P<name>buf\d+) = (?:std::move\(|wrap_with_raii_handle_if_needed\(reinterpret_tensor_wrapper\()"
