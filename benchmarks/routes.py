@@ -34,6 +34,10 @@ def hinge_game(workload: Workload, generator: nn.Module, critic: nn.Module, **op
 
     def critic_loss(ctx: fg.Context, batch: Any) -> dict[str, Tensor]:
         (real, fake), score = samples(ctx, batch), ctx.net("critic")
+        if workload.one_pass:
+            scores, gradients = fg.jacobians.scores_and_gradients(score, real)
+            loss = fg.losses.hinge.critic(scores, score(fake))
+            return {"critic": loss + fg.penalties.squared_norm(gradients)}
         loss = fg.losses.hinge.critic(score(real), score(fake))
         return {"critic": loss + fg.penalties.r1(score, real) if workload.r1 else loss}
 

@@ -1,7 +1,7 @@
 """The nets and batches that the benchmarks time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -26,6 +26,7 @@ class Workload:
     method: Literal["wgan_gp", "stylegan2", "hinge"] = "wgan_gp"
     r1: bool = False
     distance: Callable[[Tensor, Tensor], Tensor] | None = None  # With one, a batch is (inputs, targets).
+    one_pass: bool = False  # Whether funcgan's loss takes the real scores and R1 from one pass of the critic.
 
 
 def mlps(generator: list[int], critic: list[int], slope: float = 0.2) -> Nets:
@@ -142,6 +143,10 @@ _TRANSFORMERS = {
 STANDARD = _HINGE | _TRANSFORMERS | _PENALISED
 WORKLOADS = STANDARD | {
     "unet": Workload("UNet with R1", diffusion_nets.unet, (3, 16, 16), (3, 16, 16), 12, "hinge", r1=True),
+    **{
+        f"{name}-one-pass": replace(_HINGE[name], title=f"{_HINGE[name].title}, in one pass", one_pass=True)
+        for name in ("dcgan-r1", "grouped")
+    },
     "dcgan-batch-640": Workload("DCGAN 32 px, ten times the batch", dcgan, _IMAGE, _LATENT, 640),
     "dcgan-128": Workload("DCGAN 128 px", lambda: dcgan(size=128), (1, 128, 128), _LATENT, 64),
     "dcgan-64": Workload("DCGAN 64 px", lambda: dcgan(64, 64), (1, 64, 64), _LATENT, 64),
