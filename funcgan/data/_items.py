@@ -92,7 +92,8 @@ class Items(Dataset[Tensor], ABC):
         return self.batch([operator.index(index)])[0]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(count={len(self)}, shape={self.shape}, classes={len(self.classes)})"
+        shape = vars(self)["shape"]  # `Records` would take a read of `self.shape` for a use of its encoding.
+        return f"{type(self).__name__}(count={len(self)}, shape={shape}, classes={len(self.classes)})"
 
     def batch(self, indices: Indices) -> Tensor:
         """The items at `indices`, as a new float32 tensor of shape (len(indices), *shape).
@@ -116,7 +117,7 @@ class Items(Dataset[Tensor], ABC):
         codes = b"" if self.labels is None else self.labels.numpy().astype("<i8").tobytes()
         return {
             "kind": kind,
-            "shape": list(self.shape),
+            "shape": list(vars(self)["shape"]),
             "count": len(self),
             "classes": list(self.classes),
             "fingerprint": hashlib.sha256(content.encode() + codes).hexdigest()[:32],

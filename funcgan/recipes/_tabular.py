@@ -48,8 +48,8 @@ def tabular(
     After training, `records.columns.sample` makes new rows with the generator.
 
     Args:
-        records: The table. Train on `funcgan.data.Batches` of it. If it was made without `rules=`, its rules
-            are found now, which changes its `shape` and `columns` in place.
+        records: The table. Train on `funcgan.data.Batches` of it. If it was made without `rules=` and has
+            not been used yet, its rules are found now, which changes its `shape` and `columns` in place.
         steps: The number of steps over which the learning rate falls to a tenth.
         width: Units in each hidden layer.
         lr: Adam's initial learning rate, for both nets.

@@ -106,6 +106,38 @@ def test_nets_of_the_users_own_give_their_rows_with_no_change_and_no_warning(nam
     assert_as_released(rows, f"{name} {opening}")
 
 
+@pytest.mark.parametrize("name", TABLES)
+def test_nets_of_the_users_own_still_give_their_rows_after_the_records_go_to_the_recipe(name):
+    records = fg.data.Records(TABLES[name]())
+    own = tables.own_game(records)
+    with pytest.warns(FuncganWarning, match="rules=True"):
+        game = fg.recipes.tabular(records, width=2, compile=False)
+    generator = tables.with_state_dict(own, STORED / name / "own.pt")
+    assert_as_released(tables.spelled(records.columns.sample(generator, 20)), f"{name} state_dict")
+    assert [trained(records, x, x.init(), 1).step for x in (own, game)] == [1, 1]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_rows_that_were_taken_before_the_recipe_keep_their_meaning(name):
+    records = fg.data.Records(TABLES[name]())
+    rows = records.batch(range(50))
+    with pytest.warns(FuncganWarning, match="rules=True"):
+        game = fg.recipes.tabular(records, width=2, compile=False)
+    assert torch.equal(records.batch(range(50)), rows)
+    fg.testing.assert_finite(game.step(game.init(), rows))
+    assert records.describe() == fg.data.LegacyRecords(TABLES[name]()).describe()
+
+
+@pytest.mark.filterwarnings("error")
+def test_looking_at_records_or_making_batches_does_not_cost_the_recipe_its_rules():
+    records = fg.data.Records(tables.with_rules())
+    batches = fg.data.Batches(records, 50)
+    assert repr(records) and str(records.columns) and records.describe() and len(records.rows)
+    fg.recipes.tabular(records, width=2)
+    assert torch.equal(*(next(iter(x)) for x in (batches, fg.data.Batches(records, 50))))
+    assert records.describe() == fg.data.Records(tables.with_rules(), rules=True).describe()
+
+
 @pytest.mark.parametrize("opening", tables.OWN_OPENINGS)
 def test_old_weights_for_a_table_that_was_misread_are_refused_and_the_fix_works(opening, tmp_path):
     shutil.copytree(STORED / "misread", tmp_path, dirs_exist_ok=True)

@@ -42,7 +42,7 @@ class Records(Items):
         rules: True finds and keeps the rules that every row obeys. A list does so too, and adds rules that a
             few rows break, such as "end >= start", "total = net + tax" or "district -> city". Those rows are
             left out. By default the table is encoded as in funcgan 0.1.0, so that weights from then still
-            suit it, and its rules are found only if you pass it to `funcgan.recipes.tabular`.
+            suit it, and its rules are found only if you pass it straight to `funcgan.recipes.tabular`.
         drop_rules: Found rules not to keep, as `columns.rules` spells them, or columns to have no rules.
         decimal: As in `load`.
         header: As in `load`.
@@ -56,6 +56,7 @@ class Records(Items):
     _reader = READER
     # The columns as read today and by the first release, for as long as `find_rules` may run.
     _undecided: tuple[list[Column], list[Column]] | None = None
+    _is_in_use = False  # Whether the caller may hold nets or encoded rows that suit only this encoding.
 
     def __init__(
         self,
@@ -134,6 +135,16 @@ class Records(Items):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "arguments"}
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one encoded row."""
+        self._is_in_use = True
+        return cast(tuple[int, ...], vars(self)["shape"])
+
+    @shape.setter
+    def shape(self, shape: tuple[int, ...]) -> None:
+        vars(self)["shape"] = shape
+
     def describe(self) -> JsonObject:
         return self._describe("records", self._content) | described(self.columns)
 
@@ -141,14 +152,23 @@ class Records(Items):
         """Changes these `Records`, and their `columns`, to what `rules=True` would have made.
 
         `funcgan.recipes.tabular` calls this. It does nothing if the rules were asked for already, or if the
-        encoding was chosen for weights from funcgan 0.1.0.
+        encoding was chosen for weights from funcgan 0.1.0. If you have read `shape` or taken items, your own
+        nets or tensors may depend on the encoding, so it only warns of the rules that are not kept.
         """
-        if self._undecided is not None:
-            each, before = self._undecided
-            learned = _with_rules(each, self.rows, (), (), lambda: before)
+        if self._undecided is None:
+            return
+        each, before = self._undecided
+        learned = _with_rules(each, self.rows, (), (), lambda: before)
+        if not self._is_in_use:
             vars(self.columns).update(vars(learned.columns))
             self._encode(2, learned._replace(columns=self.columns))
-            self._undecided = None
+        elif learned.columns.latent_size != self.columns.latent_size:
+            warn(
+                "New rows may break this table's rules, such as orders and sums. Keeping those would change "
+                "the encoding, and you have already read the shape of these Records or taken items from "
+                "them. To keep the rules, make the Records with rules=True."
+            )
+        self._undecided = None
 
     def _encode(self, version: int, learned: "Learned") -> None:
         columns, cells, self.near_rules = learned
