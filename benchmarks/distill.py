@@ -4,7 +4,6 @@ It first checks that both make the same updates, and then compares their time an
 """
 
 import copy
-import gc
 import statistics
 from collections.abc import Callable
 from contextlib import suppress
@@ -227,7 +226,6 @@ def peak(make: Callable[[], Loop | Funcgan], before: int, steps: int) -> float:
         with torch.autograd.profiler.record_function(measure.COUNTED):
             repeated(route, steps)
 
-    gc.collect()  # Freeing an earlier route under the profiler would lower the count.
     return measure.peak_megabytes(task)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from workloads import WORKLOADS, Workload, build, mlps
 
 import funcgan as fg
+from funcgan._engine.game import runner_of
 
 STEPS = 4
 CHOICES = {
@@ -65,7 +66,8 @@ def peaks(workload: Workload, compile: Any) -> dict[str, float]:
     def fit(game: fg.Game, real: Tensor, folder: Path) -> None:
         fg.fit(game, game.init(), repeated(real), steps=STEPS, out=folder, save_every=2, progress=False)
 
-    def steps(donate: bool) -> None:
+    def steps(donate: bool, checks: bool = True) -> None:
+        runner_of(game).compiler.checks_again = checks
         state = game.init()
         for _ in range(STEPS):
             state, _ = game.step(state, real, donate=donate)
@@ -83,6 +85,7 @@ def peaks(workload: Workload, compile: Any) -> dict[str, float]:
         "one state": sum(leaf.nbytes for leaf in fg.tree.leaves(state)) / 1e6,
         "loop": peak(lambda folder: by_hand(workload, folder)),
         "step": modules + peak(lambda _: steps(False)),
+        "step, donating, unchecked": modules + peak(lambda _: steps(True, checks=False)),
         "step, donating": modules + peak(lambda _: steps(True)),
         "fit, prepared": modules + peak(lambda folder: fit(game, real, folder)),
         "fit, with its first call": peak(lambda folder: fit(*new_game(), folder)),

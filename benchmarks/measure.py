@@ -107,11 +107,17 @@ def peak_megabytes(task: Task, device: torch.device = CPU) -> float:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         task()
     results: Any = profile.kineto_results
-    start = min((e.start_ns() for e in results.events() if e.name() == COUNTED), default=0)
+    events = results.experimental_event_tree()
+    for event in events:
+        events += event.children
+    start = min((e.start_time_ns for e in events if e.name == COUNTED), default=0)
+    sizes: dict[int, int] = {}  # By address, since the profiler also reports the freeing of older tensors.
     held = peak = 0
-    for event in sorted((e for e in results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held) if event.start_ns() >= start else held
+    for event in sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns):
+        block = event.extra_fields
+        held += max(block.alloc_size, 0) - sizes.pop(block.ptr, 0)
+        sizes[block.ptr] = max(block.alloc_size, 0)
+        peak = max(peak, held) if event.start_time_ns >= start else held
     return peak / 1e6
 
 

@@ -71,6 +71,14 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert measure.peak_megabytes(task) == pytest.approx(2.0, abs=0.01)
 
 
+def test_freeing_what_an_earlier_task_made_does_not_lower_a_peak():
+    import measure
+
+    held = []
+    measure.peak_megabytes(lambda: held.append(torch.zeros(250_000)))
+    assert measure.peak_megabytes(lambda: (held.clear(), torch.zeros(500_000))) == pytest.approx(2, abs=0.01)
+
+
 def test_only_products_count_toward_their_share():
     import measure
 
