@@ -1,7 +1,6 @@
 """`fit` on a large pretrained net against a hand-written loop: peak memory, the run folder, and step time."""
 
 import copy
-import gc
 import itertools
 import statistics
 import tempfile
@@ -108,7 +107,6 @@ def fit(game: fg.Game, x: Tensor, folder: Path) -> None:
 
 def peak_and_folder(task: Callable[[Path], object]) -> tuple[float, float]:
     """In MB: the peak of torch's allocator, and the size of what the task wrote."""
-    gc.collect()
     with tempfile.TemporaryDirectory() as name:
         peak = measure.peak_megabytes(lambda: task(Path(name)))
         return peak, sum(file.stat().st_size for file in Path(name).rglob("*") if file.is_file()) / 1e6
@@ -125,7 +123,6 @@ def unchecked_peak(width: int, x: Tensor, compile: Any) -> float:
         with torch.autograd.profiler.record_function(measure.COUNTED):
             game.step(state, x, donate=True)
 
-    gc.collect()  # Freeing an earlier game under the profiler would lower the count.
     return measure.peak_megabytes(task)
 
 
