@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import measure
 import torch
@@ -67,10 +68,10 @@ def peaks(workload: Workload, compile: Any) -> dict[str, float]:
         fg.fit(game, game.init(), repeated(real), steps=STEPS, out=folder, save_every=2, progress=False)
 
     def steps(donate: bool, checks: bool = True) -> None:
-        runner_of(game).compiler.checks_again = checks
         state = game.init()
-        for _ in range(STEPS):
-            state, _ = game.step(state, real, donate=donate)
+        with mock.patch.object(runner_of(game).compiler, "checks_again", checks):
+            for _ in range(STEPS):
+                state, _ = game.step(state, real, donate=donate)
 
     def peak(task: Callable[[Path], object]) -> float:
         with tempfile.TemporaryDirectory() as folder:

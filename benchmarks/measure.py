@@ -108,15 +108,15 @@ def peak_megabytes(task: Task, device: torch.device = CPU) -> float:
         task()
     results: Any = profile.kineto_results
     events = results.experimental_event_tree()
-    for event in events:
+    for event in events:  # The list grows until it holds the whole tree.
         events += event.children
     start = min((e.start_time_ns for e in events if e.name == COUNTED), default=0)
     sizes: dict[int, int] = {}  # By address, since the profiler also reports the freeing of older tensors.
     held = peak = 0
     for event in sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns):
-        block = event.extra_fields
-        held += max(block.alloc_size, 0) - sizes.pop(block.ptr, 0)
-        sizes[block.ptr] = max(block.alloc_size, 0)
+        address, size = event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0)  # 0 once it is freed.
+        held += size - sizes.get(address, 0)
+        sizes[address] = size
         peak = max(peak, held) if event.start_time_ns >= start else held
     return peak / 1e6
 

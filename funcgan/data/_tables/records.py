@@ -192,7 +192,7 @@ class Records(Items):
         super().__init__(len(self.rows), (sum(columns.sizes) + len(columns.gates),), None)
 
     def _gather(self, rows: np.ndarray) -> np.ndarray:
-        items = np.zeros((len(rows), *self.shape), np.float32)
+        items = np.zeros((len(rows), *self.shape), np.float32)  # Reading `shape` marks the encoding as used.
         np.put_along_axis(items, self._slots[rows] + self._starts, 1, axis=1)
         items[:, sum(self.columns.sizes) :] = self._scores[rows]
         return items
